@@ -1,0 +1,1 @@
+"""Fuse ordinary NumPy functions into GPU and CPU kernels."""

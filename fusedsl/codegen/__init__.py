@@ -1,0 +1,1 @@
+"""Prints scheduled loop nests for a target."""

@@ -1,0 +1,1 @@
+"""The dataflow graph: immutable nodes with symbolic sizes."""

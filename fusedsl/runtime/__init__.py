@@ -1,0 +1,1 @@
+"""Compiles, caches, allocates and launches."""

@@ -1,0 +1,1 @@
+"""Cuts a graph into loop nests and chooses a schedule for each."""

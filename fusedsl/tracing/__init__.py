@@ -1,0 +1,1 @@
+"""Runs a function on proxies and records what it does."""
