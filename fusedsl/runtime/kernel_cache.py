@@ -1,0 +1,94 @@
+"""From a kernel's description to its loaded code: memory first, then disk, then the compiler."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fusedsl.runtime import disk_cache
+from fusedsl.runtime.backend import CompileCounts
+
+MAX_KERNELS = 1024
+
+T = TypeVar("T")
+
+_loaded: OrderedDict[str, Any] = OrderedDict()
+# Held for a miss only. The compilers run one thread at a time in any case, and threads that miss
+# on one key then compile it once.
+_miss_lock = threading.RLock()
+
+
+def compiled(key: str, build: Callable[[], bytes], load: Callable[[bytes], T], counts: CompileCounts) -> T:
+    """`load(build())`, remembered under `key`.
+
+    `key` names everything outside this package that changes the code: the kernel, the target and
+    the versions of the tools. An evicted result lives on for as long as a caller holds it.
+    """
+    with suppress(KeyError):
+        return _recall(key)  # type: ignore[no-any-return]
+    with _miss_lock:
+        with suppress(KeyError):
+            return _recall(key)  # type: ignore[no-any-return]
+        kernel = _loaded[key] = _read_or_build(f"{_package_fingerprint()}\n{key}", build, load, counts)
+        while len(_loaded) > MAX_KERNELS:
+            _loaded.popitem(last=False)
+        return kernel
+
+
+def clear() -> None:
+    """Forget the kernels in memory, as a new process would."""
+    with _miss_lock:
+        _loaded.clear()
+
+
+def _recall(key: str) -> Any:
+    # Each step is atomic, and an eviction between them is one more KeyError.
+    _loaded.move_to_end(key)
+    return _loaded[key]
+
+
+def _read_or_build(
+    key: str, build: Callable[[], bytes], load: Callable[[bytes], T], counts: CompileCounts
+) -> T:
+    code = disk_cache.read(key)
+    if code is not None:
+        with suppress(RuntimeError, ValueError):  # Whole, but refused by the loader: build it anew.
+            kernel = load(code)
+            counts.disk_hits += 1
+            return kernel
+    code = build()
+    counts.compiles += 1
+    kernel = load(code)
+    disk_cache.write(key, code)
+    return kernel
+
+
+@cache
+def _package_fingerprint() -> str:
+    """Changes with any source file that has a say in the generated code."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for layer in ("graph", "schedule", "codegen", "runtime"):
+        for path in sorted((package / layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _renew_lock() -> None:
+    global _miss_lock
+    _miss_lock = threading.RLock()
+
+
+# A fork waits for a compile in another thread, or the child would inherit the compiler's locks held.
+os.register_at_fork(
+    before=lambda: _miss_lock.acquire(),
+    after_in_parent=lambda: _miss_lock.release(),
+    after_in_child=_renew_lock,
+)

@@ -1,0 +1,34 @@
+"""What every test gets: a kernel cache of its own, and the devices to run on."""
+
+import os
+from functools import cache
+
+import pytest
+
+
+@cache
+def has_cuda_driver():
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError):
+        return False
+    return status == driver.CUresult.CUDA_SUCCESS
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_cuda_driver():
+        pytest.skip("needs a CUDA driver")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEDSL_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
