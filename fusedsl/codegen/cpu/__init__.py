@@ -1,0 +1,1 @@
+"""Writes scheduled nests as LLVM IR with explicit vectors."""

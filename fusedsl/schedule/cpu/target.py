@@ -1,0 +1,55 @@
+"""What the schedulers and the code generator need to know about a CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """A CPU as LLVM names it. `features` reads like "+avx2,+fma,-avx512f"."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @cached_property
+    def enabled(self) -> frozenset[str]:
+        return frozenset(name[1:] for name in self.features.split(",") if name.startswith("+"))
+
+    @cached_property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @cached_property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        """The width of one register. LLVM splits 16 bytes into scalars where it must."""
+        if "avx512f" in self.enabled:
+            return 64
+        return 32 if "avx2" in self.enabled else 16
+
+    @cached_property
+    def vector_registers(self) -> int:
+        return 32 if self.is_arm or self.vector_bytes == 64 else 16
+
+    @cached_property
+    def fma(self) -> bool:
+        return self.is_arm or not self.enabled.isdisjoint(("fma", "avx512f"))
+
+    @cached_property
+    def converts_float16(self) -> bool:
+        return self.is_arm or not self.enabled.isdisjoint(("f16c", "avx512f"))
+
+    @cached_property
+    def rounds_floats(self) -> bool:
+        """Whether floor, ceil, trunc and rint are instructions rather than library calls."""
+        return self.is_arm or not self.enabled.isdisjoint(("sse4.1", "avx2", "avx512f"))
+
+    def masks_memory(self, itemsize: int) -> bool:
+        """Whether one instruction loads or stores some lanes of a vector and leaves the rest."""
+        return "avx512bw" in self.enabled or (self.vector_bytes >= 32 and itemsize >= 4)
