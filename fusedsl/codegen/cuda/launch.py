@@ -1,0 +1,43 @@
+"""What the runtime needs in order to compile and launch the kernels of one nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+
+class Parameter(NamedTuple):
+    """One argument of a kernel. `dtype` is the signature's: uint16 for halves, uint8 for bool.
+
+    buffer, scratch  a pointer to `dtype`: the nest's buffer, or the scratch buffer, number `value`
+    scalar           the nest's scalar number `value`
+    size             the number `value` itself
+    """
+
+    kind: Literal["buffer", "scratch", "scalar", "size"]
+    dtype: str
+    value: int
+
+
+@dataclass
+class KernelLaunch:
+    name: str
+    key: str  # decides the compiled code; free of sizes and of the user's names
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int  # dynamic
+    launch_bounds: int
+    parameters: tuple[Parameter, ...]
+    generate: Callable[[], str] = field(repr=False, compare=False)
+
+    @cached_property
+    def source(self) -> str:
+        """A Python module that defines the undecorated function `name`."""
+        return self.generate()
+
+
+class LaunchSequence(NamedTuple):
+    scratch: tuple[tuple[str, int], ...]  # dtype and element count; each aligned to 16 bytes
+    launches: tuple[KernelLaunch, ...]
