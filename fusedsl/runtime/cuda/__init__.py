@@ -1,0 +1,1 @@
+"""Compile, allocate and launch on NVIDIA GPUs. The driver and the compiler are imported on first use."""

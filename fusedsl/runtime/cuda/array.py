@@ -1,0 +1,294 @@
+"""`DeviceArray`, and the copies between it and the host."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from math import prod
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusedsl.runtime.cuda import dlpack
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_at, gpu_named
+from fusedsl.runtime.cuda.loans import loans_of
+from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
+from fusedsl.runtime.cuda.streams import current_stream
+
+_MAX_ELEMENTS_IN_REPR = 1000
+# A view whose gaps pass both of these is packed on the device before it is copied to the host.
+_MAX_GAP_BYTES = 1 << 22
+_MAX_GAP_RATIO = 3
+
+
+class DeviceArray:
+    """A strided array in GPU memory. `to_device` and fused functions make them."""
+
+    __slots__ = (
+        "__weakref__",
+        "device",
+        "dtype",
+        "owner",
+        "pointer",
+        "shape",
+        "stream",
+        "strides",
+        "writeable",
+    )
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype[Any],
+        device: str,
+        pointer: int,
+        stream: int,
+        owner: object,
+        writeable: bool = True,
+    ) -> None:
+        self.shape = shape
+        self.strides = strides  # in bytes
+        self.dtype = dtype
+        self.device = device
+        self.pointer = pointer  # of the first element
+        self.stream = stream  # covers all pending work on the memory
+        self.owner = owner  # a Block of our pool, or another library's object
+        self.writeable = writeable
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> DeviceArray:
+        return view_of(self, self.shape[::-1], self.strides[::-1], 0, self.dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceArray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> DeviceArray:
+        """A view. An index that picks one element gives a 0-d array."""
+        parts = [_basic_index(part) for part in (key if isinstance(key, tuple) else (key,))]
+        # NumPy does the index arithmetic, on an array whose elements are never read.
+        whole = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
+        picked = whole[(*parts,) if ... in parts else (*parts, ...)]
+        return view_of(self, picked.shape, picked.strides, picked.ctypes.data - whole.ctypes.data, self.dtype)
+
+    def copy_to_host(self) -> np.ndarray[Any, Any]:
+        """A new NumPy array, once all work on this one has ended."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        if is_c_contiguous(self):
+            return _read(self, self.pointer, np.empty(self.shape, self.dtype))
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        lowest, span = sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + self.itemsize
+        if span - self.nbytes > max(_MAX_GAP_BYTES, _MAX_GAP_RATIO * self.nbytes):
+            return self.copy().copy_to_host()
+        raw = _read(self, self.pointer + lowest, np.empty(span, np.uint8))
+        return np.ndarray(self.shape, self.dtype, raw.data, -lowest, self.strides).copy(order="K")
+
+    def copy(self) -> DeviceArray:
+        """A new array in C order, on the same device."""
+        from fusedsl.runtime.cuda.packing import packed  # It launches a kernel, which takes DeviceArrays.
+
+        return packed(self)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return self.copy_to_host().item()
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth value of an array with {self.size} elements is ambiguous")
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self._only_element())
+
+    def __int__(self) -> int:
+        return int(self._only_element())
+
+    def __complex__(self) -> complex:
+        return complex(self._only_element())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self.item())
+
+    def _only_element(self) -> Any:
+        if self.size != 1:
+            raise TypeError("only arrays of size 1 can be converted to Python scalars")
+        return self.item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError(f"an array on {self.device} cannot reach the host without a copy")
+        return np.asarray(self.copy_to_host(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_device, (self.copy_to_host(), self.device)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
+
+    def __repr__(self) -> str:
+        facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device!r}"
+        if not 0 < self.size <= _MAX_ELEMENTS_IN_REPR:
+            return f"DeviceArray({facts})"
+        values = np.array2string(self.copy_to_host(), separator=", ", prefix="DeviceArray(")
+        return f"DeviceArray({values}, {facts})"
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        interface = {
+            "shape": self.shape,
+            "strides": None if is_c_contiguous(self) else self.strides,
+            "typestr": self.dtype.str,
+            "data": (self.pointer if self.size else 0, not self.writeable),
+            "stream": self.stream,
+            "version": 3,
+        }
+        return interface | {"descr": self.dtype.descr} if self.dtype.names else interface
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, gpu_named(self.device).index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
+                raise BufferError(
+                    f"an array on {self.device} cannot be exported to DLPack device {dl_device}"
+                )
+            host = self.copy_to_host()
+            tensor = dlpack.Tensor(host.ctypes.data, host.shape, host.strides, host.dtype, True, host)
+            return dlpack.capsule_of(tensor, (dlpack.CPU, 0), max_version, copied=True)
+        consumer = LEGACY_STREAM if stream is None else operator.index(stream)
+        if consumer == 0 or consumer < -1:
+            raise ValueError(f"DLPack does not allow stream={stream} on CUDA: the default stream is 1")
+        array = self.copy() if copy else self
+        tensor = dlpack.Tensor(array.pointer, array.shape, array.strides, array.dtype, array.writeable, array)
+        capsule = dlpack.capsule_of(tensor, self.__dlpack_device__(), max_version, copied=bool(copy))
+        if consumer not in (array.stream, -1):
+            gpu = gpu_named(self.device)
+            with gpu.current():
+                gpu.order(array.stream, consumer)
+            if isinstance(array.owner, Block):
+                array.owner.reusable = False
+        return capsule
+
+
+def _basic_index(part: Any) -> Any:
+    if part is None or part is ... or isinstance(part, slice):
+        return part
+    if (
+        isinstance(part, SupportsIndex)
+        and not isinstance(part, bool | np.bool_)
+        and not getattr(part, "ndim", 0)
+    ):
+        return operator.index(part)
+    raise IndexError(
+        "a DeviceArray's indices are integers, slices, ... and None; arrays work inside a fused function"
+    )
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent or 1
+    return tuple(reversed(strides))
+
+
+def is_c_contiguous(array: DeviceArray) -> bool:
+    dense = c_strides(array.shape, array.itemsize)
+    return array.strides == dense or all(
+        extent == 1 or stride == wanted
+        for extent, stride, wanted in zip(array.shape, array.strides, dense, strict=True)
+    )
+
+
+def view_of(
+    array: DeviceArray, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: np.dtype[Any]
+) -> DeviceArray:
+    pointer = array.pointer + offset
+    return DeviceArray(
+        shape, strides, dtype, array.device, pointer, array.stream, array.owner, array.writeable
+    )
+
+
+def new_array(
+    gpu: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> DeviceArray:
+    """Dense, uninitialised, and on the thread's stream."""
+    stream = current_stream(gpu.index)
+    block = Block(pool_of(gpu), block_size(prod(shape) * dtype.itemsize), stream)
+    return DeviceArray(shape, strides, dtype, gpu.name, block.pointer, stream.handle, block)
+
+
+def to_device(array: Any, device: int | str = 0) -> DeviceArray:
+    """A copy of `array` in C order on a GPU, which is given by its index or as "cuda:N"."""
+    from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array  # It makes DeviceArrays.
+
+    if isinstance(device, str) and not device.removeprefix("cuda:").isdecimal() and device != "cuda":
+        raise ValueError(f"device must be a GPU's index or 'cuda:N', not {device!r}")
+    gpu = gpu_at(0) if device == "cuda" else gpu_named(device) if isinstance(device, str) else gpu_at(device)
+    if not is_device_array(array):
+        return upload(gpu, np.asarray(array))
+    source = as_device_array(array)
+    return source.copy() if source.device == gpu.name else upload(gpu, source.copy_to_host())
+
+
+def upload(gpu: Gpu, host: np.ndarray[Any, Any]) -> DeviceArray:
+    if host.dtype.hasobject:
+        raise TypeError(f"an array of {host.dtype} holds Python objects, and cannot go to a GPU")
+    host = np.asarray(host, host.dtype if host.dtype.isnative else host.dtype.newbyteorder("="), order="C")
+    array, api = new_array(gpu, host.shape, c_strides(host.shape, host.itemsize), host.dtype), gpu.api
+    if host.nbytes:
+        with gpu.current():
+            check(api.cuMemcpyHtoDAsync(array.pointer, host.ctypes.data, host.nbytes, array.stream))
+            # The driver has staged ordinary memory by now. Memory that it knows is pinned, and read later.
+            kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+            if not api.cuPointerGetAttribute(kind, host.ctypes.data)[0]:
+                check(api.cuStreamSynchronize(array.stream))
+    return array
+
+
+def _read(array: DeviceArray, pointer: int, host: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    gpu = gpu_named(array.device)
+    loans = loans_of(gpu)
+    with gpu.current():
+        with gpu.lock:
+            loans.fence_all()
+        # A copy into ordinary host memory returns only when it is complete.
+        check(gpu.api.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, array.stream))
+        with gpu.lock:
+            loans.return_finished()
+    return host

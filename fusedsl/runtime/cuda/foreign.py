@@ -1,0 +1,123 @@
+"""View other libraries' device arrays as DeviceArrays, without a copy."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fusedsl.runtime.cuda import dlpack
+from fusedsl.runtime.cuda.array import DeviceArray, c_strides
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check, gpu_at
+from fusedsl.runtime.cuda.streams import current_stream, shareable
+
+_numba_types: set[type] = set()
+
+
+def is_device_array(obj: object) -> bool:
+    if type(obj) is DeviceArray or type(obj) in _numba_types:
+        return True
+    return not isinstance(obj, type) and (
+        hasattr(obj, "__cuda_array_interface__") or _offers_cuda_dlpack(obj)
+    )
+
+
+def as_device_array(obj: Any) -> DeviceArray:
+    """A view that keeps `obj` alive and knows the stream of its pending work."""
+    if type(obj) in _numba_types:
+        return _from_numba(obj)
+    if isinstance(obj, DeviceArray):
+        return obj
+    numba_arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")
+    if type(obj) is getattr(numba_arrays, "DeviceNDArray", None) and hasattr(obj, "gpu_data"):
+        _numba_types.add(type(obj))
+        return _from_numba(obj)
+    interface = getattr(obj, "__cuda_array_interface__", None)
+    # Before version 3 the interface names no stream, and it has no way to say bfloat16.
+    says_all = interface is not None and interface["version"] >= 3 and interface["typestr"][1:] != "V2"
+    if not says_all and _offers_cuda_dlpack(obj):
+        array = _from_dlpack(obj)
+        array.writeable &= interface is None or not interface["data"][1]
+    elif interface is not None:
+        array = _from_interface(obj, interface)
+    else:
+        raise TypeError(f"a {type(obj).__name__} offers neither __cuda_array_interface__ nor DLPack on CUDA")
+    _require_alignment(array)
+    return array
+
+
+def _offers_cuda_dlpack(obj: Any) -> bool:
+    return hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in (
+        dlpack.CUDA,
+        dlpack.CUDA_MANAGED,
+    )
+
+
+def _from_numba(obj: Any) -> DeviceArray:
+    # Numba's interface is slow, calls a broadcast array contiguous, and loses bfloat16.
+    pointer, dtype = obj.gpu_data.device_ctypes_pointer.value or 0, obj.dtype
+    stream = shareable(int(obj.stream)) if obj.stream else LEGACY_STREAM
+    array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, obj)
+    if pointer % dtype.alignment:
+        _require_alignment(array)
+    return array
+
+
+def _from_interface(obj: Any, interface: dict[str, Any]) -> DeviceArray:
+    if interface.get("mask") is not None:
+        raise TypeError("masked device arrays are not supported")
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V":
+        own = getattr(obj, "dtype", None)
+        dtype = own if isinstance(own, np.dtype) and own.itemsize == dtype.itemsize else dtype
+    shape, strides = tuple(map(int, interface["shape"])), interface.get("strides")
+    strides = c_strides(shape, dtype.itemsize) if strides is None else tuple(map(int, strides))
+    if len(strides) != len(shape) or min(shape, default=0) < 0:
+        raise ValueError(
+            f"__cuda_array_interface__ has shape {shape} and strides {strides}, which is no array"
+        )
+    pointer, read_only = interface["data"]
+    if not pointer and 0 not in shape:
+        raise ValueError(f"__cuda_array_interface__ has shape {shape} and a null pointer")
+    pointer, stream = int(pointer or 0), shareable(interface.get("stream"))
+    return DeviceArray(shape, strides, dtype, _device_of(pointer), pointer, stream, obj, not read_only)
+
+
+def _from_dlpack(obj: Any) -> DeviceArray:
+    gpu = gpu_at(int(obj.__dlpack_device__()[1]))
+    stream = current_stream(gpu.index)
+    with gpu.current():
+        pointer, shape, strides, dtype, writeable, owner = dlpack.tensor_of(obj, stream.handle)
+    strides = c_strides(shape, dtype.itemsize) if strides is None else strides
+    return DeviceArray(shape, strides, dtype, gpu.name, pointer, stream.handle, (owner, stream), writeable)
+
+
+@cache
+def _ordinal_query() -> tuple[Any, Any]:
+    return api().cuPointerGetAttribute, api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+
+
+def _device_of(pointer: int) -> str:
+    if not pointer:  # An empty array has no memory to ask about, so it counts as on the current device.
+        status, current = api().cuCtxGetDevice()
+        return f"cuda:{0 if status else int(current)}"
+    query, ordinal = _ordinal_query()
+    status, index = query(ordinal, pointer)
+    if status:
+        if status.name == "CUDA_ERROR_INVALID_VALUE":
+            raise ValueError(f"a device array points to {pointer:#x}, which is not in GPU memory")
+        check((status,))
+    return f"cuda:{index}"
+
+
+def _require_alignment(array: DeviceArray) -> None:
+    """A misaligned access would fault, and end the process's use of the GPU."""
+    alignment = array.dtype.alignment
+    steps = (stride for extent, stride in zip(array.shape, array.strides, strict=True) if extent > 1)
+    if array.size and any(offset % alignment for offset in (array.pointer, *steps)):
+        raise ValueError(
+            f"a device array of {array.dtype} must be aligned to {alignment} bytes; "
+            f"this one is at {array.pointer:#x}, with strides {array.strides}"
+        )

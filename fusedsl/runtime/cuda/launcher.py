@@ -1,0 +1,137 @@
+"""Launch a nest's kernels straight through the driver. A warm call spends its time here."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fusedsl.codegen.cuda.launch import LaunchSequence
+from fusedsl.runtime.backend import Allocation
+from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.cuda.driver import Gpu, check
+from fusedsl.runtime.cuda.kernel import Cubin
+from fusedsl.runtime.cuda.loans import loans_of
+from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
+from fusedsl.runtime.cuda.streams import DEFAULT, chosen
+from fusedsl.schedule.cuda.device import DeviceProperties
+
+_SLOT_BYTES = 8
+# Each parameter takes one slot, padded after its value.
+_SLOT_FORMATS = {
+    "bool": "?7x",
+    "int8": "b7x",
+    "uint8": "B7x",
+    "int16": "h6x",
+    "uint16": "H6x",
+    "int32": "i4x",
+    "uint32": "I4x",
+    "int64": "q",
+    "uint64": "Q",
+    "float32": "f4x",
+    "float64": "d",
+}
+
+
+@lru_cache(256)
+def _packer(pointers: int, dtypes: tuple[str, ...]) -> struct.Struct:
+    return struct.Struct(f"<{pointers}Q" + "".join(_SLOT_FORMATS[dtype] for dtype in dtypes))
+
+
+class Launcher:
+    """A `Launch`. All its kernels read their parameters from one row of slots.
+
+    The row holds the given buffers, the results, the scratch and the scalars, which each call
+    writes, and then the sizes, which are written once. The driver copies them as it launches.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        device: DeviceProperties,
+        sequence: LaunchSequence,
+        cubins: Sequence[Cubin],
+        given: int,
+        results: Sequence[Allocation],
+        scalars: tuple[str, ...],
+    ) -> None:
+        self._gpu, self._pool, self._loans = gpu, pool_of(gpu), loans_of(gpu)
+        self._cubins, self._given = cubins, given  # A cubin is unloaded when nothing holds it.
+        result_bytes = [prod(result.shape) * result.dtype.itemsize for result in results]
+        self._results = [
+            (result.shape, result.strides, result.dtype, block_size(nbytes))
+            for result, nbytes in zip(results, result_bytes, strict=True)
+        ]
+        self._zeroed = [(at, result_bytes[at]) for at, result in enumerate(results) if result.zeroed]
+        self._scratch = [block_size(np.dtype(dtype).itemsize * count) for dtype, count in sequence.scratch]
+
+        buffers = given + len(results)
+        pointers = buffers + len(sequence.scratch)
+        sizes = [each for launch in sequence.launches for each in launch.parameters if each.kind == "size"]
+        first_size = pointers + len(scalars)
+        self._slots = array("Q", bytes(_SLOT_BYTES * (first_size + len(sizes))))
+        self._pack = _packer(pointers, scalars).pack_into
+        _packer(0, tuple(size.dtype for size in sizes)).pack_into(
+            self._slots, _SLOT_BYTES * first_size, *(size.value for size in sizes)
+        )
+
+        first_slot = {"buffer": 0, "scratch": buffers, "scalar": pointers}
+        size_slots, start = iter(range(first_size, len(self._slots))), self._slots.buffer_info()[0]
+        self._tables, self._launches = [], []
+        for launch, cubin in zip(sequence.launches, cubins, strict=True):
+            slots = [
+                next(size_slots) if kind == "size" else first_slot[kind] + value
+                for kind, _, value in launch.parameters
+            ]
+            self._tables.append(table := array("Q", [start + _SLOT_BYTES * slot for slot in slots]))
+            shape = (*launch.grid, *launch.block, launch.shared_bytes)
+            self._launches.append((cubin.function_on(gpu, device), *shape, table.buffer_info()[0]))
+
+    def __call__(self, *arguments: Any) -> tuple[DeviceArray, ...]:
+        gpu, pool, given = self._gpu, self._pool, self._given
+        stream = chosen.by_device.get(gpu.index, DEFAULT)
+        handle = stream.handle
+        pointers, borrowed, results, other_streams = [], [], [], []
+        for argument in arguments[:given]:
+            pointers.append(argument.pointer)
+            if type(argument.owner) is not Block:
+                borrowed.append(argument.owner)
+            if argument.stream != handle and argument.stream not in other_streams:
+                other_streams.append(argument.stream)
+        for shape, strides, dtype, size in self._results:
+            block = Block(pool, size, stream)
+            pointers.append(block.pointer)
+            results.append(DeviceArray(shape, strides, dtype, gpu.name, block.pointer, handle, block))
+        if self._scratch:
+            scratch = [Block(pool, size, stream) for size in self._scratch]
+            pointers += [block.pointer for block in scratch]
+
+        api = gpu.api
+        switched = int(api.cuCtxGetCurrent()[1] or 0) != gpu.context_address
+        if switched:
+            check(api.cuCtxPushCurrent(gpu.context))
+        try:
+            with gpu.lock:
+                for other in other_streams:
+                    gpu.order(other, handle)
+                for at, nbytes in self._zeroed:
+                    check(api.cuMemsetD8Async(results[at].pointer, 0, nbytes, handle))
+                try:
+                    self._pack(self._slots, 0, *pointers, *arguments[given:])
+                    for function, gx, gy, gz, bx, by, bz, shared, table in self._launches:
+                        reply = api.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, handle, table, 0)
+                        if reply[0]:
+                            check(reply)
+                finally:  # Even after Ctrl-C, a kernel that was queued will run.
+                    for other in other_streams:
+                        gpu.order(handle, other)
+                    self._loans.note_launch(borrowed, handle)
+        finally:
+            if switched:
+                api.cuCtxPopCurrent()
+        return tuple(results)
