@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from fusedsl.runtime.cuda import dlpack
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_at, gpu_named
-from fusedsl.runtime.cuda.loans import loans_of
+from fusedsl.runtime.cuda.loans import Loan, loans_of
 from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
 from fusedsl.runtime.cuda.streams import current_stream
 
@@ -45,7 +45,7 @@ class DeviceArray:
         device: str,
         pointer: int,
         stream: int,
-        owner: object,
+        owner: Block | Loan,
         writeable: bool = True,
     ) -> None:
         self.shape = shape
@@ -54,7 +54,7 @@ class DeviceArray:
         self.device = device
         self.pointer = pointer  # of the first element
         self.stream = stream  # covers all pending work on the memory
-        self.owner = owner  # a Block of our pool, or another library's object
+        self.owner = owner
         self.writeable = writeable
 
     @property
@@ -249,7 +249,7 @@ def new_array(
 ) -> DeviceArray:
     """Dense, uninitialised, and on the thread's stream."""
     stream = current_stream(gpu.index)
-    block = Block(pool_of(gpu), block_size(prod(shape) * dtype.itemsize), stream)
+    block = Block(pool_of(gpu).shelf(stream.handle, block_size(prod(shape) * dtype.itemsize)), stream)
     return DeviceArray(shape, strides, dtype, gpu.name, block.pointer, stream.handle, block)
 
 

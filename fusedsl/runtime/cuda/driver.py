@@ -77,7 +77,6 @@ class Gpu:
         self.name = f"cuda:{index}"
         self.handle = check(self.api.cuDeviceGet(index))
         self.context = check(self.api.cuDevicePrimaryCtxRetain(self.handle))
-        self.context_address = int(self.context)
         # Held while work is queued, never while it is waited for.
         self.lock = threading.RLock()
         with self.current():

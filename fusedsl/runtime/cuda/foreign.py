@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,11 @@ import numpy as np
 from fusedsl.runtime.cuda import dlpack
 from fusedsl.runtime.cuda.array import DeviceArray, c_strides
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check, gpu_at
+from fusedsl.runtime.cuda.loans import Loan
 from fusedsl.runtime.cuda.streams import current_stream, shareable
 
 _numba_types: set[type] = set()
+_NO_VIEW: tuple[object, Any] = (object(), None)
 
 
 def is_device_array(obj: object) -> bool:
@@ -25,9 +26,12 @@ def is_device_array(obj: object) -> bool:
 
 
 def as_device_array(obj: Any) -> DeviceArray:
-    """A view that keeps `obj` alive and knows the stream of its pending work."""
+    """A view that keeps the memory of `obj` alive and knows the stream of its pending work."""
     if type(obj) in _numba_types:
-        return _from_numba(obj)
+        # The view is kept on the array, for making one costs as much as a launch. `bind` copies an
+        # array's attributes, the view among them, and then changes its stream.
+        stream, view = getattr(obj, "_fusedsl_view", _NO_VIEW)
+        return view if stream is obj.stream else _from_numba(obj)  # type: ignore[no-any-return]
     if isinstance(obj, DeviceArray):
         return obj
     numba_arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")
@@ -59,9 +63,10 @@ def _from_numba(obj: Any) -> DeviceArray:
     # Numba's interface is slow, calls a broadcast array contiguous, and loses bfloat16.
     pointer, dtype = obj.gpu_data.device_ctypes_pointer.value or 0, obj.dtype
     stream = shareable(int(obj.stream)) if obj.stream else LEGACY_STREAM
-    array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, obj)
-    if pointer % dtype.alignment:
-        _require_alignment(array)
+    loan = Loan(obj.gpu_data, obj.stream)
+    array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, loan)
+    _require_alignment(array)
+    obj._fusedsl_view = obj.stream, array
     return array
 
 
@@ -82,7 +87,7 @@ def _from_interface(obj: Any, interface: dict[str, Any]) -> DeviceArray:
     if not pointer and 0 not in shape:
         raise ValueError(f"__cuda_array_interface__ has shape {shape} and a null pointer")
     pointer, stream = int(pointer or 0), shareable(interface.get("stream"))
-    return DeviceArray(shape, strides, dtype, _device_of(pointer), pointer, stream, obj, not read_only)
+    return DeviceArray(shape, strides, dtype, _device_of(pointer), pointer, stream, Loan(obj), not read_only)
 
 
 def _from_dlpack(obj: Any) -> DeviceArray:
@@ -91,20 +96,19 @@ def _from_dlpack(obj: Any) -> DeviceArray:
     with gpu.current():
         pointer, shape, strides, dtype, writeable, owner = dlpack.tensor_of(obj, stream.handle)
     strides = c_strides(shape, dtype.itemsize) if strides is None else strides
-    return DeviceArray(shape, strides, dtype, gpu.name, pointer, stream.handle, (owner, stream), writeable)
-
-
-@cache
-def _ordinal_query() -> tuple[Any, Any]:
-    return api().cuPointerGetAttribute, api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return DeviceArray(
+        shape, strides, dtype, gpu.name, pointer, stream.handle, Loan(owner, stream), writeable
+    )
 
 
 def _device_of(pointer: int) -> str:
     if not pointer:  # An empty array has no memory to ask about, so it counts as on the current device.
         status, current = api().cuCtxGetDevice()
         return f"cuda:{0 if status else int(current)}"
-    query, ordinal = _ordinal_query()
-    status, index = query(ordinal, pointer)
+    driver = api()
+    status, index = driver.cuPointerGetAttribute(
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer
+    )
     if status:
         if status.name == "CUDA_ERROR_INVALID_VALUE":
             raise ValueError(f"a device array points to {pointer:#x}, which is not in GPU memory")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -14,10 +14,10 @@ import numpy as np
 from fusedsl.codegen.cuda.launch import LaunchSequence
 from fusedsl.runtime.backend import Allocation
 from fusedsl.runtime.cuda.array import DeviceArray
-from fusedsl.runtime.cuda.driver import Gpu, check
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
 from fusedsl.runtime.cuda.kernel import Cubin
 from fusedsl.runtime.cuda.loans import loans_of
-from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
+from fusedsl.runtime.cuda.pool import Block, Shelf, block_size, pool_of
 from fusedsl.runtime.cuda.streams import DEFAULT, chosen
 from fusedsl.schedule.cuda.device import DeviceProperties
 
@@ -64,18 +64,21 @@ class Launcher:
         self._cubins, self._given = cubins, given  # A cubin is unloaded when nothing holds it.
         result_bytes = [prod(result.shape) * result.dtype.itemsize for result in results]
         self._results = [
-            (result.shape, result.strides, result.dtype, block_size(nbytes))
+            (result.shape, result.strides, result.dtype, self._shelf_for(nbytes))
             for result, nbytes in zip(results, result_bytes, strict=True)
         ]
         self._zeroed = [(at, result_bytes[at]) for at, result in enumerate(results) if result.zeroed]
-        self._scratch = [block_size(np.dtype(dtype).itemsize * count) for dtype, count in sequence.scratch]
+        self._scratch = [
+            self._shelf_for(np.dtype(dtype).itemsize * count) for dtype, count in sequence.scratch
+        ]
 
         buffers = given + len(results)
         pointers = buffers + len(sequence.scratch)
         sizes = [each for launch in sequence.launches for each in launch.parameters if each.kind == "size"]
         first_size = pointers + len(scalars)
         self._slots = array("Q", bytes(_SLOT_BYTES * (first_size + len(sizes))))
-        self._pack = _packer(pointers, scalars).pack_into
+        self._pack = partial(_packer(pointers, scalars).pack_into, self._slots, 0)
+        self._success = (gpu.api.CUresult.CUDA_SUCCESS,)
         _packer(0, tuple(size.dtype for size in sizes)).pack_into(
             self._slots, _SLOT_BYTES * first_size, *(size.value for size in sizes)
         )
@@ -92,27 +95,36 @@ class Launcher:
             shape = (*launch.grid, *launch.block, launch.shared_bytes)
             self._launches.append((cubin.function_on(gpu, device), *shape, table.buffer_info()[0]))
 
+    def _shelf_for(self, nbytes: int) -> Shelf:
+        return self._pool.shelf(LEGACY_STREAM, block_size(nbytes))
+
     def __call__(self, *arguments: Any) -> tuple[DeviceArray, ...]:
-        gpu, pool, given = self._gpu, self._pool, self._given
+        gpu, given = self._gpu, self._given
         stream = chosen.by_device.get(gpu.index, DEFAULT)
         handle = stream.handle
-        pointers, borrowed, results, other_streams = [], [], [], []
+        row, borrowed = [], []
+        other_streams: tuple[int, ...] = ()
         for argument in arguments[:given]:
-            pointers.append(argument.pointer)
+            row.append(argument.pointer)
             if type(argument.owner) is not Block:
                 borrowed.append(argument.owner)
             if argument.stream != handle and argument.stream not in other_streams:
-                other_streams.append(argument.stream)
-        for shape, strides, dtype, size in self._results:
-            block = Block(pool, size, stream)
-            pointers.append(block.pointer)
-            results.append(DeviceArray(shape, strides, dtype, gpu.name, block.pointer, handle, block))
-        if self._scratch:
-            scratch = [Block(pool, size, stream) for size in self._scratch]
-            pointers += [block.pointer for block in scratch]
+                other_streams += (argument.stream,)
+        results: tuple[DeviceArray, ...] = ()
+        for shape, strides, dtype, shelf in self._results:
+            block = Block(shelf if stream is DEFAULT else self._pool.shelf(handle, shelf.size), stream)
+            row.append(block.pointer)
+            results += (DeviceArray(shape, strides, dtype, gpu.name, block.pointer, handle, block),)
+        scratch = []
+        for shelf in self._scratch:
+            scratch.append(
+                Block(shelf if stream is DEFAULT else self._pool.shelf(handle, shelf.size), stream)
+            )
+            row.append(scratch[-1].pointer)
+        row += arguments[given:]
 
-        api = gpu.api
-        switched = int(api.cuCtxGetCurrent()[1] or 0) != gpu.context_address
+        api, loans = gpu.api, self._loans
+        switched = api.cuCtxGetCurrent()[1] != gpu.context
         if switched:
             check(api.cuCtxPushCurrent(gpu.context))
         try:
@@ -122,16 +134,17 @@ class Launcher:
                 for at, nbytes in self._zeroed:
                     check(api.cuMemsetD8Async(results[at].pointer, 0, nbytes, handle))
                 try:
-                    self._pack(self._slots, 0, *pointers, *arguments[given:])
+                    self._pack(*row)
                     for function, gx, gy, gz, bx, by, bz, shared, table in self._launches:
                         reply = api.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, handle, table, 0)
-                        if reply[0]:
+                        if reply != self._success:
                             check(reply)
                 finally:  # Even after Ctrl-C, a kernel that was queued will run.
                     for other in other_streams:
                         gpu.order(handle, other)
-                    self._loans.note_launch(borrowed, handle)
+                    if borrowed != loans.unfenced or loans.fenced or stream is not DEFAULT:
+                        loans.note_launch(borrowed, handle)
         finally:
             if switched:
                 api.cuCtxPopCurrent()
-        return tuple(results)
+        return results

@@ -8,43 +8,50 @@ from typing import Any
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
 
 
+class Loan:
+    """The owner of memory that is not ours. Unlike the arrays that it holds, it compares by identity."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, *held: object) -> None:
+        self.held = held
+
+
 class Loans:
-    """The arrays that one GPU has borrowed. Callers hold its lock and have it current."""
+    """What one GPU's pending kernels have borrowed. Callers hold its lock and have it current."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._fenced: deque[tuple[Any, list[object]]] = deque()  # an event, and who waits for it
+        self.fenced: deque[tuple[Any, list[Loan]]] = deque()  # an event, and what waits for it
         self._spare_events: list[Any] = []
         # A loop over the same arrays records no events: one, when it ends, covers all its launches.
+        self.unfenced: list[Loan] = []
         self._latest_ids: list[int] = []
-        self._unfenced: list[object] = []
 
-    def note_launch(self, owners: list[object], stream: int) -> None:
-        """Call after each launch, with the foreign objects whose memory it uses."""
+    def note_launch(self, loans: list[Loan], stream: int) -> None:
         if stream != LEGACY_STREAM:
-            self._fence(owners, stream)
-        elif (ids := [*map(id, owners)]) == self._latest_ids:
-            self._unfenced = owners
+            self._fence(loans, stream)
+        elif (ids := [*map(id, loans)]) == self._latest_ids:
+            self.unfenced = loans
         else:
             self._latest_ids = ids
-            self._unfenced += owners
+            self.unfenced += loans
             self.fence_all()
-        if self._fenced:
-            self.return_finished()
+        self.return_finished()
 
     def fence_all(self) -> None:
-        self._fence(self._unfenced, LEGACY_STREAM)
-        self._unfenced = []
+        self._fence(self.unfenced, LEGACY_STREAM)
+        self.unfenced = []
 
     def return_finished(self) -> None:
-        while self._fenced and not self._gpu.api.cuEventQuery(self._fenced[0][0])[0]:
-            self._spare_events.append(self._fenced.popleft()[0])
+        while self.fenced and not self._gpu.api.cuEventQuery(self.fenced[0][0])[0]:
+            self._spare_events.append(self.fenced.popleft()[0])
 
-    def _fence(self, owners: list[object], stream: int) -> None:
-        if owners:
+    def _fence(self, loans: list[Loan], stream: int) -> None:
+        if loans:
             event = self._spare_events.pop() if self._spare_events else self._gpu.new_event()
             check(self._gpu.api.cuEventRecord(event, stream))
-            self._fenced.append((event, owners))
+            self.fenced.append((event, loans))
 
 
 _loans: dict[Gpu, Loans] = {}

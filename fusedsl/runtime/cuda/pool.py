@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from contextlib import suppress
 from sys import is_finalizing
 
@@ -22,46 +21,62 @@ def block_size(nbytes: int) -> int:
     return max(step, -(-nbytes // step) * step)
 
 
+class Shelf:
+    """The idle blocks of one size on one stream.
+
+    Work on a stream runs in order, so that stream can take a block that a pending kernel still uses.
+    """
+
+    __slots__ = ("pointers", "pool", "size")
+
+    def __init__(self, pool: Pool, size: int) -> None:
+        self.pool, self.size = pool, size
+        self.pointers: list[int] = []
+
+
 class Block:
-    """Memory that goes back to its pool with the last array that views it."""
+    """Memory that goes back on its shelf with the last array that views it."""
 
-    __slots__ = ("_pool", "_size", "_stream", "pointer", "reusable")
+    pointer = 0  # until an allocation succeeds
+    reusable = True  # until a stream that we cannot follow may have work on it
 
-    def __init__(self, pool: Pool, size: int, stream: Stream) -> None:
-        self.pointer = 0
-        self.reusable = True  # False once a stream that we cannot follow may have work on it
-        self._pool, self._size, self._stream = pool, size, stream
-        # Work on one stream runs in order, so that stream can reuse a block that is still in use.
+    def __init__(self, shelf: Shelf, stream: Stream) -> None:
+        self._shelf, self._stream = shelf, stream
         try:
-            self.pointer = pool.idle[stream.handle, size].pop()
-            pool.idle_bytes -= size
+            self.pointer = shelf.pointers.pop()
+            shelf.pool.idle_bytes -= shelf.size
         except IndexError:
-            self.pointer = pool.allocate(size)
+            self.pointer = shelf.pool.allocate(shelf.size)
 
     def __del__(self) -> None:
-        # The collector can run this anywhere, so it takes no lock: each step on the lists is atomic.
-        if not getattr(self, "pointer", 0):
-            return
-        pool, size = self._pool, self._size
-        if self.reusable and (pool.idle_bytes + size <= pool.cap or pool.make_room(size)):
-            pool.idle_bytes += size
-            pool.idle[self._stream.handle, size].append(self.pointer)
-        else:
-            pool.free(self.pointer)
+        # The collector can run this anywhere, so it takes no lock: each step on a shelf is atomic.
+        if pointer := self.pointer:
+            shelf = self._shelf
+            pool, size = shelf.pool, shelf.size
+            if self.reusable and (pool.idle_bytes + size <= pool.cap or pool.make_room(size)):
+                pool.idle_bytes += size
+                shelf.pointers.append(pointer)
+            else:
+                pool.free(pointer)
 
 
 class Pool:
-    """One GPU's idle blocks, by stream and size."""
+    """One GPU's idle blocks."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.idle: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self.idle_bytes = 0
+        self._shelves: dict[tuple[int, int], Shelf] = {}
         self._capacity = int(check(gpu.api.cuDeviceTotalMem(gpu.handle)))
         megabytes = os.environ.get("FUSEDSL_POOL_MB", "")
         if megabytes and not megabytes.isdecimal():
             raise ValueError(f"FUSEDSL_POOL_MB must be a whole number of mebibytes, not {megabytes!r}")
         self.cap = int(megabytes) << 20 if megabytes else self._capacity // _IDLE_SHARE_OF_DEVICE
+
+    def shelf(self, stream: int, size: int) -> Shelf:
+        return self._shelves.get((stream, size)) or self._shelves.setdefault(
+            (stream, size), Shelf(self, size)
+        )
 
     def allocate(self, size: int) -> int:
         gpu = self.gpu
@@ -101,11 +116,11 @@ class Pool:
         self._free_idle()
 
     def _free_idle(self) -> None:
-        for (_, size), pointers in self.idle.copy().items():
+        for shelf in self._shelves.copy().values():
             with suppress(IndexError):
                 while True:
-                    pointer = pointers.pop()
-                    self.idle_bytes -= size
+                    pointer = shelf.pointers.pop()
+                    self.idle_bytes -= shelf.size
                     self.free(pointer)
 
 
