@@ -1,0 +1,1 @@
+"""LLVM IR for the thread team and the block pool that every CPU launch shares."""

@@ -1,0 +1,1 @@
+"""Compiling, allocating and launching on the CPU."""

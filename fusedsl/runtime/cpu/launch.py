@@ -1,0 +1,63 @@
+"""Binds a compiled kernel and the sizes of one call into a builtin function."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+
+from fusedsl.codegen.cpu.entry import SCRATCH_ALIGNMENT, Header, ScalarKind
+from fusedsl.graph.primitives import INTEGERS
+from fusedsl.runtime.backend import Allocation, CompileCounts, Launch
+from fusedsl.runtime.cpu import compiler, limits, native
+
+# A function's name, its task count, and whether threads may share the tasks.
+Phase = tuple[str, int, bool]
+
+_SCALAR_KINDS = {"bool": ScalarKind.BOOL} | dict.fromkeys(INTEGERS, ScalarKind.INTEGER)
+
+
+def bind(
+    key: str,
+    make_ir: Callable[[], str],
+    phases: Sequence[Phase],
+    sizes: Sequence[int],
+    scratch_bytes: tuple[int, int],
+    given: int,
+    scalar_dtypes: Sequence[str],
+    results: Sequence[Allocation],
+    counts: CompileCounts,
+) -> Launch:
+    """A launch that takes `given` ndarrays, whose types it does not check, and then the scalars.
+
+    `key` decides the module that `make_ir` prints. The phases run in order, each to its end, as
+    `void name(i64* frame, i64 first_task, i64 end_task, i8* scratch, i8* private)`. The frame's
+    8-byte slots hold the buffers' addresses (given, then results), the scalars (as i64 or double)
+    and `sizes`. `scratch_bytes` are those shared within a call and those private to each thread.
+    """
+    limits.thread_count()  # A bad setting is reported whatever the size of the first call.
+    code = compiler.host_code(key, make_ir, counts, compiler.load)
+    shared, private = (-(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT for size in scratch_bytes)
+    parallel_tasks = max([1, *(tasks for _, tasks, parallel in phases if parallel)])
+    header = Header(
+        given, len(scalar_dtypes), len(sizes), len(phases), len(results), shared, private, parallel_tasks
+    )
+    words = [*header, *(_SCALAR_KINDS.get(str(dtype), ScalarKind.FLOAT) for dtype in scalar_dtypes), *sizes]
+    for name, tasks, parallel in phases:
+        words += code.address(name), tasks, parallel
+    return _launcher(words, results, code)
+
+
+def allocator(result: Allocation) -> Launch:
+    """A launch that takes nothing, runs nothing and returns one new array."""
+    return _launcher([*Header(0, 0, 0, 0, 1, 0, 0, 1)], [result], None)
+
+
+def _launcher(words: list[int], results: Sequence[Allocation], code: compiler.LoadedCode | None) -> Launch:
+    for shape, strides, dtype, zeroed in results:
+        words += id(dtype), math.prod(shape) * dtype.itemsize, zeroed, len(shape), *shape, *strides
+    try:
+        record = array("q", words).tobytes()
+    except OverflowError:
+        raise ValueError("array is too big: its size in bytes does not fit in 63 bits") from None
+    return native.runtime().launcher(record, code, tuple(results))

@@ -1,0 +1,98 @@
+"""Loads the native entry, thread team and block pool, and ties them to this interpreter."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from fusedsl.codegen.cpu.entry import runtime_ir
+from fusedsl.runtime.backend import CompileCounts, Launch
+from fusedsl.runtime.cpu import compiler, limits
+
+# Idle blocks never hold more than this, nor more than an eighth of the memory.
+_MOST_IDLE_BYTES = 2 << 30
+# When no idle block fits, the sizes in use have changed, and the pool shrinks to this.
+_MOST_IDLE_BYTES_ON_MISS = 256 << 20
+_HANDLER_NAME = b"mem_handler"
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
+    """A prototype of our own: those of `ctypes.pythonapi` are shared with other libraries."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_OBJECT, _ADDRESS = ctypes.py_object, ctypes.c_void_p
+_new_builtin = _python_api("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
+_new_capsule = _python_api("PyCapsule_New", _OBJECT, _ADDRESS, ctypes.c_char_p, _ADDRESS)
+_capsule_pointer = _python_api("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRESS)
+_add_reference = _python_api("Py_IncRef", None, _OBJECT)
+
+
+class NativeRuntime:
+    """It is never freed: its workers, and arrays from its pool, may outlive every module."""
+
+    def __init__(self) -> None:
+        text = runtime_ir(compiler.host_target().triple, limits.MAX_THREADS)
+        imports = {
+            name: ctypes.cast(ctypes.pythonapi[name], _ADDRESS).value or 0
+            for name in re.findall(r"declare \w+ @(Py\w+)", text)
+        }
+        # The cache holds the object code, not the loaded module, so no two runtimes share state.
+        object_code = compiler.host_code(text, lambda: text, CompileCounts(), bytes)
+        self._code = compiler.load(object_code, imports)
+        self._method = self._code.address("method")
+
+        capsule = _new_capsule(self._code.address("handler"), _HANDLER_NAME, None)
+        self._objects = {
+            "handler_capsule": capsule,
+            "thread_count": limits.thread_count,
+            "type_error": TypeError,
+        }
+        for name, value in self._objects.items():
+            self._word(name).value = id(value)
+        numpy_api = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+        self._word("numpy_api").value = _capsule_pointer(numpy_api, None)
+        self.limit_pool(min(_MOST_IDLE_BYTES, limits.memory_bytes() // 8))
+
+        _add_reference((self, _HANDLER_NAME))
+        self.empty_pool = self._procedure("empty_pool")
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._procedure("forget_team"))
+
+    def launcher(self, record: bytes, *referents: object) -> Launch:
+        """The entry as a builtin function, which keeps `referents` alive."""
+        launch: Launch = _new_builtin(self._method, (record, *referents), None)
+        return launch
+
+    @property
+    def idle_bytes(self) -> int:
+        return self._word("idle_bytes").value
+
+    def limit_pool(self, idle_bytes: int) -> None:
+        self._word("idle_limit").value = idle_bytes
+        self._word("idle_limit_on_miss").value = min(idle_bytes, _MOST_IDLE_BYTES_ON_MISS)
+
+    def _word(self, name: str) -> ctypes.c_uint64:
+        return ctypes.c_uint64.from_address(self._code.address(name))
+
+    def _procedure(self, name: str) -> Callable[[], None]:
+        return ctypes.PYFUNCTYPE(None)(self._code.address(name))
+
+
+_loaded: list[NativeRuntime] = []
+
+
+def runtime() -> NativeRuntime:
+    if not _loaded:
+        # Threads that race here all go on with the first one listed, and need no lock that a fork
+        # could leave held.
+        _loaded.append(NativeRuntime())
+    return _loaded[0]
+
+
+def is_loaded() -> bool:
+    return bool(_loaded)
