@@ -108,7 +108,7 @@ class DeviceArray:
 
     def copy(self) -> DeviceArray:
         """A new array in C order, on the same device."""
-        from fusedsl.runtime.cuda.packing import packed  # It launches a kernel, which takes DeviceArrays.
+        from fusedsl.runtime.cuda.nests import packed  # It launches a kernel, which takes DeviceArrays.
 
         return packed(self)
 

@@ -31,7 +31,7 @@ def as_device_array(obj: Any) -> DeviceArray:
         # The view is kept on the array, for making one costs as much as a launch. `bind` copies an
         # array's attributes, the view among them, and then changes its stream.
         stream, view = getattr(obj, "_fusedsl_view", _NO_VIEW)
-        return view if stream is obj.stream else _from_numba(obj)  # type: ignore[no-any-return]
+        return view if stream is obj.stream else _from_numba(obj)
     if isinstance(obj, DeviceArray):
         return obj
     numba_arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")
