@@ -1,20 +1,34 @@
-"""Elementary functions on vectors of float32 or float64."""
+"""Elementary functions on vectors of float32 or float64, within 4 ULP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
+from fusedsl.codegen.cpu.elementary import algebraic, circular, exponential, logarithmic
 from fusedsl.codegen.cpu.elementary.libm import call_by_lane
-from fusedsl.graph.primitives import ELEMENTWISE, FLOATS
+from fusedsl.codegen.cpu.elementary.vectors import Context, Real
 
-FUNCTIONS = frozenset(
-    {name for name, primitive in ELEMENTWISE.items() if primitive.types == FLOATS and primitive.cost >= 16}
-    | {"ldexp"}
-)
+_VECTORISED: dict[str, Callable[..., Real]] = {
+    name: getattr(module, name)
+    for module, names in (
+        (exponential, "exp exp2 expm1 sinh cosh tanh erf"),
+        (logarithmic, "log log2 log10 log1p arcsinh arccosh arctanh"),
+        (circular, "sin cos tan arcsin arccos arctan arctan2"),
+        (algebraic, "power cbrt hypot fmod"),
+    )
+    for name in names.split()
+}
+FUNCTIONS = frozenset({*_VECTORISED, "erfc", "nextafter", "ldexp"})
 
 
 def emit(
     builder: ir.IRBuilder, name: str, operands: Sequence[ir.Value], *, fma: bool, fastmath: bool
 ) -> ir.Value:
-    """Apply one of FUNCTIONS to vectors of any lane count. It may leave `builder` in a new block."""
-    return call_by_lane(builder, name, operands)
+    """Apply one of FUNCTIONS to vectors of any lane count. It may leave `builder` in a new block.
+
+    `fma` says whether the target has fused multiply-add. `fastmath` picks shorter polynomials.
+    """
+    if name not in _VECTORISED:
+        return call_by_lane(builder, name, operands)
+    context = Context(builder, fma, fastmath)
+    return _VECTORISED[name](*(Real(context, operand) for operand in operands)).value

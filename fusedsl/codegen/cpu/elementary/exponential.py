@@ -1,0 +1,118 @@
+"""exp and the functions built on it. Each writes e**x as 2**n * e**r, with r near zero."""
+
+import math
+from fractions import Fraction
+
+from fusedsl.codegen.cpu.elementary.vectors import SINGLE, Real, fma, libm_where, polynomial, rarely, where
+
+LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
+LOG2_E = float(1 / LN2)
+
+
+def ln2_parts(x: Real) -> list[float]:
+    """The first is short enough that its product with any exponent is exact."""
+    return x.format.split(LN2, 15 if x.format is SINGLE else 42)
+
+
+def nearest_integer(x: Real, factor: float) -> tuple[Real, Real]:
+    """n, the integer nearest to x * factor, and a float whose low bits are the exponent field of 2**n."""
+    shifter = x.format.shifter + x.format.bias
+    shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
+    return shifted - shifter, shifted
+
+
+def power_of_two(shifted: Real) -> Real:
+    return (shifted.bits() << shifted.format.fraction_bits).as_real()
+
+
+def scale(mantissa: Real, n: Real, shifted: Real) -> Real:
+    """mantissa * 2**n for any n, infinite or NaN included. The mantissa lies between 1/2 and 2."""
+    form = n.format
+    # Adding to the exponent field, unlike multiplying, is not slow in lanes that underflow.
+    field = (shifted.bits() + -form.bias) << form.fraction_bits
+    usual = (mantissa.bits() + field).as_real()
+
+    def in_two_steps() -> list[Real]:
+        vanishes, overflows = n < -form.bias - form.fraction_bits, n > form.bias + 1
+        bounded = where(vanishes | overflows, 0, n)
+        half, shifted_half = nearest_integer(bounded, 0.5)
+        _, shifted_rest = nearest_integer(bounded - half, 1)
+        product = mantissa * power_of_two(shifted_half) * power_of_two(shifted_rest)
+        return [where(vanishes, 0, where(overflows, math.inf, product))]
+
+    return rarely(~(abs(n) < form.bias - 1), [usual], in_two_steps)[0]
+
+
+def _reduce(x: Real) -> tuple[Real, Real, Real]:
+    n, shifted = nearest_integer(x, LOG2_E)
+    high, low = ln2_parts(x)
+    return fma(n, -low, fma(n, -high, x)), n, shifted
+
+
+def exp(x: Real) -> Real:
+    r, n, shifted = _reduce(x)
+    return scale(fma(polynomial("exp", r), r, 1), n, shifted)
+
+
+def exp2(x: Real) -> Real:
+    n, shifted = nearest_integer(x, 1)
+    r = x - n
+    return scale(fma(polynomial("exp2", r), r, 1), n, shifted)
+
+
+def _expm1_parts(x: Real) -> tuple[Real, Real]:
+    """e**r - 1, and n as `power_of_two` takes it."""
+    r, _, shifted = _reduce(x)
+    return fma(polynomial("expm1", r), r * r, r), shifted
+
+
+def expm1(x: Real) -> Real:
+    form = x.format
+    lowest, highest = (-20, 89) if form is SINGLE else (-40, 710)
+    small, shifted = _expm1_parts(x.at_least(lowest).at_most(highest))
+    # Half the result first, because 2**n alone may overflow where the result does not.
+    half_power = power_of_two(shifted - 1)
+    half = fma(half_power, small, half_power - 0.5)
+    return where(abs(x) < 2.0 ** -(form.fraction_bits + 2), x, half + half)
+
+
+def _largest_safe(x: Real) -> float:
+    """Up to here, 2**n is finite."""
+    return 88 if x.format is SINGLE else 709
+
+
+def sinh(x: Real) -> Real:
+    size = abs(x)
+    small, shifted = _expm1_parts(size)
+    power = power_of_two(shifted)
+    growth = fma(power, small, power - 1)
+    usual = ((growth + growth / (growth + 1)) * 0.5).with_sign_of(x)
+    return libm_where(size > _largest_safe(x), usual, "sinh", x)
+
+
+def cosh(x: Real) -> Real:
+    size = abs(x)
+    small, shifted = _expm1_parts(size)
+    growth = (small + 1) * power_of_two(shifted)
+    return libm_where(size > _largest_safe(x), fma(growth, 0.5, 0.5 / growth), "cosh", x)
+
+
+def tanh(x: Real) -> Real:
+    """h / (h + 1) with h = expm1(2 |x|) / 2, which needs no branch and never exceeds 1."""
+    size = abs(x).at_most(10 if x.format is SINGLE else 20)
+    n, shifted = nearest_integer(size, 2 * LOG2_E)
+    # One part of ln 2 is enough: the error grows with n, but the curve flattens much faster.
+    r = fma(n, -float(LN2 / 2), size)
+    power = power_of_two(shifted)
+    h = fma(power, fma(polynomial("tanh", r), r * r, r), fma(power, 0.5, -0.5))
+    return (h / (h + 1)).with_sign_of(x)
+
+
+def erf(x: Real) -> Real:
+    size = abs(x).at_most(4 if x.format is SINGLE else 6)
+    near = fma(polynomial("erf", size * size), size, size)
+    exponent = polynomial("erf_tail", size - 1)
+    n, shifted = nearest_integer(exponent, 1)
+    r = exponent - n
+    far = fma(-power_of_two(shifted), fma(polynomial("exp2", r), r, 1), 1)
+    return where(size > 1, far, near).with_sign_of(x)
