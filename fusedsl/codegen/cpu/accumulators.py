@@ -1,0 +1,197 @@
+"""Reductions in two levels: a quick state for one block, and a more exact total of the blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+
+from fusedsl.codegen.combiners import combiner_for
+from fusedsl.codegen.cpu.arithmetic import Arithmetic
+from fusedsl.codegen.cpu.vectors import Vector
+from fusedsl.graph.primitives import FLOATS
+from fusedsl.schedule.nest import Body
+
+State = tuple[Vector, ...]
+
+
+class Accumulator:
+    """An exact fold, whose block state and total are the same thing."""
+
+    needs_blocks = False
+
+    def __init__(self, emit: Arithmetic, body: Body, at: int) -> None:
+        self.emit, self.dtype = emit, body.values[at].dtype
+        self.combiner = combiner_for(emit, body, at)
+
+    def open(self) -> State:
+        """The state of an empty block."""
+        return self.combiner.start()
+
+    def update(self, state: State, total: State, operands: Sequence[Vector]) -> State:
+        return self.combiner.update(state, *operands)
+
+    def fold(self, left: State, right: State) -> State:
+        """Two states of one block as one."""
+        return self.combiner.merge(left, right)
+
+    def close(self, state: State, total: State, count: Vector) -> State:
+        """The total of just this block of `count` elements, which was updated beside `total`."""
+        return state
+
+    def start(self) -> State:
+        """The total of no blocks."""
+        return self.open()
+
+    def merge(self, left: State, right: State) -> State:
+        return self.fold(left, right)
+
+    def finish(self, total: State) -> Vector:
+        return self.combiner.finish(total)
+
+
+class RunningSum(Accumulator):
+    def open(self) -> State:
+        # The first element must come out as it is, and -0.0 + 0.0 is 0.0.
+        return (self.emit.constant(-0.0, self.dtype),)
+
+
+class OrderedExtremum(Accumulator):
+    """argmin or argmax where positions count up from 0, so that a lane keeps the first of a tie."""
+
+    def open(self) -> State:
+        # If nothing beats the worst value, then all tie with it, and the answer is 0.
+        return self.combiner.start()[0], self.emit.constant(0, self.dtype)
+
+    def update(self, state: State, total: State, operands: Sequence[Vector]) -> State:
+        do, old, new = self.emit.do, state[0], operands[0]
+        holds = do("less_equal", old, new) if self.combiner.op == "argmin" else do("less_equal", new, old)
+        if old.dtype in FLOATS:
+            holds = do("bitwise_or", holds, do("not_equal", old, old))
+        return tuple(do("where", holds, held, taken) for held, taken in zip(state, operands, strict=True))
+
+
+class SingleSum(Accumulator):
+    """A float32 sum, whose total is a float64."""
+
+    needs_blocks = True
+
+    def close(self, state: State, total: State, count: Vector) -> State:
+        return (self.emit.cast(state[0], "float64"),)
+
+    def start(self) -> State:
+        return (self.emit.constant(0, "float64"),)
+
+    def merge(self, left: State, right: State) -> State:
+        return (self.emit.do("add", left[0], right[0]),)
+
+    def finish(self, total: State) -> Vector:
+        return self.emit.cast(total[0], "float32")
+
+
+class DoubleSum(Accumulator):
+    """A float64 sum, whose total carries its rounding error."""
+
+    needs_blocks = True
+
+    def close(self, state: State, total: State, count: Vector) -> State:
+        return state[0], self.emit.constant(0, "float64")
+
+    def start(self) -> State:
+        return (self.emit.constant(0, "float64"),) * 2
+
+    def merge(self, left: State, right: State) -> State:
+        return _add_compensated(self.emit, left, right)
+
+    def finish(self, total: State) -> Vector:
+        return _round_compensated(self.emit, total)
+
+
+class Variance(Accumulator):
+    """A block sums the deviations from a pivot, and their squares; Chan's formula merges the totals.
+
+    The pivot is the mean of all earlier blocks, or for the first block its own mean, from a pass of
+    its own. What the correction then cancels is no larger than the variance gathered so far.
+    The total is (count, pivot, mean - pivot, squared deviations, their rounding error), in float64.
+    """
+
+    needs_blocks = True
+
+    def open(self) -> State:
+        return (self.emit.constant(0, self.dtype),) * 2
+
+    def centred_on(self, mean: Vector) -> State:
+        """The total of no blocks, with the pivot for the first."""
+        zero = self.emit.constant(0, "float64")
+        return zero, self.emit.cast(mean, "float64"), zero, zero, zero
+
+    def pivot(self, total: State) -> Vector:
+        return self.emit.cast(self.emit.do("add", total[1], total[2]), self.dtype)
+
+    def update(self, state: State, total: State, operands: Sequence[Vector]) -> State:
+        do = self.emit.do
+        deviation = do("subtract", operands[0], self.pivot(total))
+        return do("add", state[0], deviation), do("fma", deviation, deviation, state[1])
+
+    def fold(self, left: State, right: State) -> State:
+        return tuple(self.emit.do("add", *pair) for pair in zip(left, right, strict=True))
+
+    def close(self, state: State, total: State, count: Vector) -> State:
+        do, cast = self.emit.do, self.emit.cast
+        deviations, squares = cast(state[0], "float64"), cast(state[1], "float64")
+        shift = do("multiply", deviations, do("divide", 1, count))
+        corrected = do("maximum", do("subtract", squares, do("multiply", deviations, shift)), 0)
+        # Squares that overflow give infinity, but an infinite element gives NaN.
+        overflowed = do("add", squares, do("subtract", deviations, deviations))
+        corrected = do("where", do("equal", squares, inf), overflowed, corrected)
+        return count, cast(self.pivot(total), "float64"), shift, corrected, self.emit.constant(0, "float64")
+
+    def start(self) -> State:
+        return (self.emit.constant(0, "float64"),) * 5
+
+    def merge(self, left: State, right: State) -> State:
+        """`right` is not empty."""
+        do = self.emit.do
+        count = do("add", left[0], right[0])
+        gap = do("add", do("subtract", right[1], left[1]), do("subtract", right[2], left[2]))
+        pull = do("multiply", gap, do("divide", left[0], count))
+        squares = do("fma", do("multiply", pull, right[0]), gap, right[3])
+        if self.dtype == "float32":
+            summed: State = (do("add", left[3], squares), right[4])
+        else:
+            summed = _add_compensated(self.emit, left[3:], (squares, right[4]))
+        return count, right[1], do("subtract", right[2], pull), *summed
+
+    def finish(self, total: State) -> Vector:
+        if self.dtype == "float32":
+            return self.emit.cast(total[3], "float32")
+        return _round_compensated(self.emit, total[3:])
+
+
+def _add_compensated(emit: Arithmetic, left: State, right: State) -> State:
+    """Knuth's two-sum on (sum, error) pairs."""
+    do = emit.do
+    total = do("add", left[0], right[0])
+    taken = do("subtract", total, left[0])
+    error = do("add", do("subtract", left[0], do("subtract", total, taken)), do("subtract", right[0], taken))
+    return total, do("add", do("add", left[1], right[1]), error)
+
+
+def _round_compensated(emit: Arithmetic, pair: State) -> Vector:
+    total, error = pair
+    # The error of an infinite sum is NaN.
+    return emit.do("where", emit.do("equal", error, error), emit.do("add", total, error), total)
+
+
+def accumulator_for(emit: Arithmetic, body: Body, at: int, ordered: bool) -> Accumulator:
+    """`ordered` says that the positions of an argmin or argmax count up from 0 as the sweep goes."""
+    op, dtype = body.values[at].op, body.values[at].dtype
+    kind = Accumulator
+    if op == "squared_deviations":
+        kind = Variance
+    elif op in ("sum", "column_sum") and dtype in FLOATS:
+        kind = SingleSum if dtype == "float32" else DoubleSum
+    elif op == "cumsum" and dtype in FLOATS:
+        kind = RunningSum
+    elif ordered:
+        kind = OrderedExtremum
+    return kind(emit, body, at)

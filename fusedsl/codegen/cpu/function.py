@@ -1,0 +1,169 @@
+"""Structured control flow and index arithmetic over llvmlite's builder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = ir.PointerType()
+
+
+class Index:
+    """A 64-bit integer known at run time. Division is for values that are not negative."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+
+    def _with(self, instruction: str, other: Size) -> Index:
+        return Index(self.builder, getattr(self.builder, instruction)(self.value, raw(other)))
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else self._with("add", other)
+
+    def __mul__(self, other: Size) -> Size:
+        return 0 if other == 0 else self if other == 1 else self._with("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Size) -> Size:
+        return self if other == 0 else self._with("sub", other)
+
+    def __rsub__(self, other: int) -> Size:
+        return Index(self.builder, self.builder.sub(raw(other), self.value))
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self if other == 1 else self._with("udiv", other)
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return Index(self.builder, raw(other)) // self if other else 0
+
+    def __and__(self, other: Size) -> Index:
+        return self._with("and_", other)
+
+    def __or__(self, other: Size) -> Index:
+        return self._with("or_", other)
+
+
+Size = Index | int
+
+
+def raw(size: Size) -> ir.Value:
+    return size.value if isinstance(size, Index) else ir.Constant(I64, size)
+
+
+class Function:
+    """A function under construction. Its variables are stack slots, which LLVM turns into registers."""
+
+    def __init__(self, function: ir.Function) -> None:
+        self.module = function.module
+        self._slots = ir.IRBuilder(function.append_basic_block("entry"))
+        self.builder = ir.IRBuilder(function.append_basic_block("start"))
+        self._slots.position_before(self._slots.branch(self.builder.block))
+
+    def index(self, value: ir.Value) -> Index:
+        return Index(self.builder, value)
+
+    def variable(self, initial: ir.Value) -> ir.Value:
+        slot = self._slots.alloca(initial.type)
+        self.builder.store(initial, slot)
+        return slot
+
+    def counter(self, initial: Size) -> Counter:
+        return Counter(self, initial)
+
+    def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+        callee = self.module.globals.get(name)
+        if callee is None:
+            callee = ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in args]), name)
+        return self.builder.call(callee, args)
+
+    def compare(self, left: Size, relation: str, right: Size) -> ir.Value:
+        return self.builder.icmp_signed(relation, raw(left), raw(right))
+
+    def least(self, left: Size, right: Size) -> Size:
+        if isinstance(left, int) and isinstance(right, int):
+            return min(left, right)
+        return self.index(self.builder.select(self.compare(left, "<", right), raw(left), raw(right)))
+
+    @contextmanager
+    def when(self, condition: ir.Value | None) -> Iterator[None]:
+        """None always holds."""
+        if condition is None:
+            yield
+            return
+        then, after = self.builder.append_basic_block("then"), self.builder.append_basic_block("endif")
+        self.builder.cbranch(condition, then, after)
+        self.builder.position_at_end(then)
+        yield
+        self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], ir.Value], name: str) -> Iterator[None]:
+        body, after = self.builder.append_basic_block(name), self.builder.append_basic_block(f"{name}.end")
+        self.builder.cbranch(condition(), body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(condition(), body, after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, first: Size, end: Size, step: Size = 1, name: str = "loop") -> Iterator[Size]:
+        if isinstance(first, int) and isinstance(end, int) and end - first == 1:
+            yield first
+            return
+        at = self.counter(first)
+        with self.repeat_while(lambda: self.compare(at.get(), "<", end), name):
+            current = at.get()
+            yield current
+            at.set(current + step)
+
+    @contextmanager
+    def spans(self, first: Size, end: Size, step: Size | None, name: str) -> Iterator[tuple[Size, Size]]:
+        """The range in parts of `step`, or whole for None."""
+        if step is None:
+            yield first, end
+            return
+        with self.loop(first, end, step, name) as start:
+            yield start, self.least(start + step, end)
+
+    @contextmanager
+    def walk(
+        self, extents: Sequence[Size], first: Size, end: Size, name: str
+    ) -> Iterator[tuple[Size, list[Size]]]:
+        """Each position from `first` to `end` in a C-ordered grid, with its indices."""
+        if len(extents) <= 1:
+            with self.loop(first, end, name=name) as position:
+                yield position, [position] * len(extents)
+            return
+        # Divide only when the last index wraps around.
+        run = self.counter(first)
+        with self.repeat_while(lambda: self.compare(run.get(), "<", end), f"{name}.run"):
+            rest: Size = run.get()
+            start = rest
+            indices: list[Size] = []
+            for extent in reversed(extents[1:]):
+                quotient = rest // extent
+                indices.insert(0, rest - quotient * extent)
+                rest = quotient
+            *leading, last = rest, *indices
+            origin = start - last
+            stop = self.least(extents[-1], end - origin)
+            with self.loop(last, stop, name=name) as index:
+                yield origin + index, [*leading, index]
+            run.set(origin + stop)
+
+
+class Counter:
+    def __init__(self, function: Function, initial: Size) -> None:
+        self._function = function
+        self._slot = function.variable(raw(initial))
+
+    def get(self) -> Index:
+        return self._function.index(self._function.builder.load(self._slot, typ=I64))
+
+    def set(self, size: Size) -> None:
+        self._function.builder.store(raw(size), self._slot)

@@ -1,0 +1,181 @@
+"""Vector loads and stores at any stride. No lane that a mask leaves out is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from fusedsl.codegen.cpu.arithmetic import Arithmetic
+from fusedsl.codegen.cpu.function import I32, I64, POINTER, Index, Size, raw
+from fusedsl.codegen.cpu.vectors import Registers, Vector, element_type, literal, suffix, vector_type, zeros
+from fusedsl.graph.primitives import ITEMSIZE
+
+_UNALIGNED = I32(1)
+
+
+def _stored(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+class Memory:
+    def __init__(self, emit: Arithmetic) -> None:
+        self.emit, self.builder, self.function = emit, emit.builder, emit.function
+
+    def advance(self, pointer: ir.Value, dtype: str, elements: Size) -> ir.Value:
+        if elements == 0:
+            return pointer
+        return self.builder.gep(pointer, [raw(elements)], source_etype=element_type(_stored(dtype)))
+
+    def address(self, pointer: ir.Value) -> Index:
+        return self.function.index(self.builder.ptrtoint(pointer, I64))
+
+    def steps(self, stride: Size, lanes: int, dtype: str = "int64") -> Vector:
+        """Each lane's distance from the first."""
+        if stride == 0:
+            return zeros(dtype, 1)
+        return self.emit.do(
+            "multiply", literal(range(lanes), dtype), self.emit.cast(self.emit.size(stride), dtype)
+        )
+
+    def load(
+        self, pointer: ir.Value, dtype: str, lanes: int, stride: Size = 1, mask: Vector | None = None
+    ) -> Vector:
+        """Lanes outside the mask are zero."""
+        emit = self.emit
+        if dtype == "bool":
+            return emit.cast(self.load(pointer, "uint8", lanes, stride, mask), "bool")
+        if stride == 0:
+            wanted = mask and emit.scalar(emit.any_lane(mask), "bool")
+            value = self._load_dense(pointer, dtype, 1, wanted)
+            return emit.do("where", mask, value, 0) if mask else value
+        mask = mask and emit.broadcast(mask, lanes)
+        if stride == 1:
+            return self._load_dense(pointer, dtype, lanes, mask)
+        if stride == -1:
+            lowest = self.advance(pointer, dtype, 1 - lanes)
+            return self._reverse(self._load_dense(lowest, dtype, lanes, mask and self._reverse(mask)))
+        if isinstance(stride, int) and mask is None and lanes >= stride:
+            return self._load_spaced(pointer, dtype, lanes, stride)
+        if isinstance(stride, int) and mask and emit.target.masks_memory(ITEMSIZE[dtype]):
+            span = self._load_dense(pointer, dtype, lanes * stride, self._space_out(mask, stride))
+            return emit.pick(span, range(0, lanes * stride, stride))
+        return self.gather(pointer, dtype, self.steps(stride, lanes), mask)
+
+    def load_where(self, pointer: ir.Value, dtype: str, lanes: int, stride: Size, mask: Vector) -> Vector:
+        """A masked load for masks that mostly hold in every lane or in none, as at an array's edges."""
+        emit = self.emit
+        if stride == 0 or emit.target.masks_memory(ITEMSIZE[dtype]):
+            return self.load(pointer, dtype, lanes, stride, mask)
+        result, whole = Registers(emit, [zeros(dtype, 1)], lanes), emit.every_lane(mask)
+        with self.function.when(whole):
+            result.set([self.load(pointer, dtype, lanes, stride)])
+        with self.function.when(self.builder.and_(emit.any_lane(mask), self.builder.not_(whole))):
+            result.set([self.load(pointer, dtype, lanes, stride, mask)])
+        return result.get()[0]
+
+    def gather(self, pointer: ir.Value, dtype: str, offsets: Vector, mask: Vector | None) -> Vector:
+        if dtype == "bool":
+            return self.emit.cast(self.gather(pointer, "uint8", offsets, mask), "bool")
+        lanes = max(offsets.lanes, mask.lanes if mask else 1)
+        name = f"llvm.masked.gather.{suffix(dtype, lanes)}.v{lanes}p0"
+        pointers, active = self._pointers(pointer, dtype, offsets, lanes), self._active(mask, lanes)
+        otherwise = zeros(dtype, lanes).value
+        return Vector(
+            self.function.call(name, otherwise.type, pointers, _UNALIGNED, active, otherwise), dtype
+        )
+
+    def store(
+        self, pointer: ir.Value, vector: Vector, lanes: int, stride: Size = 1, mask: Vector | None = None
+    ) -> None:
+        emit, dtype = self.emit, _stored(vector.dtype)
+        vector = emit.cast(vector, dtype)
+        if stride == 0:
+            self.builder.store(self.builder.extract_element(vector.value, I32(0)), pointer, align=1)
+            return
+        vector = emit.broadcast(vector, lanes)
+        if stride == 1:
+            self._store_dense(pointer, vector, mask)
+        elif stride == -1:
+            lowest = self.advance(pointer, dtype, 1 - lanes)
+            self._store_dense(lowest, self._reverse(vector), mask and self._reverse(mask))
+        elif isinstance(stride, int) and emit.target.masks_memory(1):
+            spread = emit.pick(vector, (lane // stride for lane in range(lanes * stride)))
+            self._store_dense(
+                pointer, spread, self._space_out(mask or literal([True] * lanes, "bool"), stride)
+            )
+        else:
+            name = f"llvm.masked.scatter.{suffix(dtype, lanes)}.v{lanes}p0"
+            pointers = self._pointers(pointer, dtype, self.steps(stride, lanes), lanes)
+            self.function.call(
+                name, ir.VoidType(), vector.value, pointers, _UNALIGNED, self._active(mask, lanes)
+            )
+
+    def store_interleaved(
+        self, pointer: ir.Value, parts: Sequence[Vector], lanes: int, mask: Vector | None
+    ) -> None:
+        """Stores that together fill a dense run, such as the two parts of complex numbers."""
+        emit, count = self.emit, len(parts)
+        joined = emit.join([emit.broadcast(part, lanes) for part in parts])
+        woven = emit.pick(joined, (at % count * lanes + at // count for at in range(lanes * count)))
+        mask = mask and emit.pick(mask, (at // count for at in range(lanes * count)))
+        self.store(pointer, woven, lanes * count, 1, mask)
+
+    def stream(self, pointer: ir.Value, vector: Vector, lanes: int, alignment: int) -> None:
+        """A store that passes the caches by, and so need not read the line first."""
+        vector = self.emit.broadcast(self.emit.cast(vector, _stored(vector.dtype)), lanes)
+        store = self.builder.store(vector.value, pointer, align=alignment)
+        store.set_metadata("nontemporal", self.function.module.add_metadata([I32(1)]))
+
+    def fence(self) -> None:
+        """Makes streamed stores visible to other threads."""
+        if self.emit.target.is_x86:
+            self.function.call("llvm.x86.sse.sfence", ir.VoidType())
+        else:
+            self.builder.fence("seq_cst")
+
+    def prefetch(self, pointer: ir.Value, locality: int = 3) -> None:
+        """`locality` is 3 for the first-level cache and 2 for the second. Any address is harmless."""
+        self.function.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+
+    def _load_dense(self, pointer: ir.Value, dtype: str, lanes: int, mask: Vector | None) -> Vector:
+        if mask:
+            name, otherwise = f"llvm.masked.load.{suffix(dtype, lanes)}.p0", zeros(dtype, lanes).value
+            loaded = self.function.call(name, otherwise.type, pointer, _UNALIGNED, mask.value, otherwise)
+            return Vector(loaded, dtype)
+        if lanes == 1:
+            return self.emit.scalar(self.builder.load(pointer, typ=element_type(dtype), align=1), dtype)
+        return Vector(self.builder.load(pointer, typ=vector_type(dtype, lanes), align=1), dtype)
+
+    def _load_spaced(self, pointer: ir.Value, dtype: str, lanes: int, stride: int) -> Vector:
+        """Dense loads and a shuffle. The last load moves back, to end at the last lane's element."""
+        last = (stride - 1) * lanes
+        starts = [*range(0, last, lanes), last - (stride - 1)]
+        parts = [
+            self._load_dense(self.advance(pointer, dtype, start), dtype, lanes, None) for start in starts
+        ]
+        places = range(0, lanes * stride, stride)
+        return self.emit.pick(self.emit.join(parts), (at + (stride - 1) * (at >= last) for at in places))
+
+    def _store_dense(self, pointer: ir.Value, vector: Vector, mask: Vector | None) -> None:
+        if mask:
+            name = f"llvm.masked.store.{suffix(vector.dtype, vector.lanes)}.p0"
+            self.function.call(name, ir.VoidType(), vector.value, pointer, _UNALIGNED, mask.value)
+        else:
+            self.builder.store(vector.value, pointer, align=1)
+
+    def _reverse(self, vector: Vector) -> Vector:
+        return self.emit.pick(vector, reversed(range(vector.lanes)))
+
+    def _space_out(self, mask: Vector, stride: int) -> Vector:
+        order = (mask.lanes if at % stride else at // stride for at in range(mask.lanes * stride))
+        return self.emit.pick(mask, order, zeros("bool", mask.lanes))
+
+    def _active(self, mask: Vector | None, lanes: int) -> ir.Value:
+        return self.emit.broadcast(mask or self.emit.constant(True, "bool"), lanes).value
+
+    def _pointers(self, pointer: ir.Value, dtype: str, offsets: Vector, lanes: int) -> ir.Value:
+        offsets = self.emit.broadcast(offsets, lanes)
+        pointers = self.builder.gep(pointer, [offsets.value], source_etype=element_type(dtype))
+        pointers.type = ir.VectorType(POINTER, lanes)  # llvmlite takes every address for a scalar
+        return pointers

@@ -1,0 +1,176 @@
+"""The phases that take units of rows through their passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusedsl.codegen.cpu.frame import Frame
+from fusedsl.codegen.cpu.function import Size
+from fusedsl.codegen.cpu.loops import Visitor, row_steps, run_lanes
+from fusedsl.codegen.cpu.scope import Scope
+from fusedsl.codegen.cpu.sweeps import run_sweep, start_totals
+from fusedsl.codegen.cpu.vectors import Registers, Vector
+
+
+class Unit(NamedTuple):
+    root: Scope
+    indices: dict[int, Size]  # of the outer axes; on a tiled one, the tile's number
+    chunk: Size
+    slot: Size  # where its first row lies in the arrays of totals and results
+
+
+def task_range(frame: Frame, first_task: Size, end_task: Size) -> tuple[Size, Size]:
+    work = frame.work
+    return first_task * work.units_per_task, frame.function.least(end_task * work.units_per_task, work.units)
+
+
+def run_rows(root: Scope, first: Size, end: Size) -> None:
+    """Every pass of the units from `first` to `end`, each of which holds whole rows."""
+    program = root.frame.program
+    with _units(root, first, end, chunked=False) as unit:
+        if not program.loops.tiled:
+            _each_row(unit, _passes_in_registers)
+            return
+        for number in range(len(program.passes.sweeps)):
+            _accumulate(unit, number, 0, root.frame.work.steps)
+            _conclude(unit, number)
+
+
+def run_chunks(root: Scope, number: int) -> None:
+    """One pass over chunks of split rows."""
+    frame, work = root.frame, root.frame.work
+    with _units(root, *task_range(frame, frame.first_task, frame.end_task), chunked=True) as unit:
+        first = unit.chunk * work.chunk
+        _accumulate(unit, number, first, frame.function.least(first + work.chunk, work.steps))
+
+
+def merge_chunks(root: Scope, number: int) -> None:
+    frame, work = root.frame, root.frame.work
+    end = frame.function.least(frame.end_task * work.merged_per_task, work.units // work.chunks)
+    with _units(root, frame.first_task * work.merged_per_task, end, chunked=False) as unit:
+        _conclude(unit, number)
+
+
+def _tiled_axis(frame: Frame) -> int | None:
+    if frame.program.loops.across:
+        return frame.axes.vector
+    return frame.axes.outer[-1] if frame.axes.outer else None
+
+
+@contextmanager
+def _units(root: Scope, first: Size, end: Size, chunked: bool) -> Iterator[Unit]:
+    frame, work, outer = root.frame, root.frame.work, root.frame.axes.outer
+    extents = [work.tiles if axis == _tiled_axis(frame) else frame.extents[axis] for axis in outer]
+    with frame.function.walk(extents + [work.chunks] * chunked, first, end, "unit") as (position, digits):
+        chunk = digits.pop() if chunked else 0
+        slot = (
+            (position // work.chunks if chunked else position) * work.tile if frame.program.loops.split else 0
+        )
+        yield Unit(root, dict(zip(outer, digits, strict=True)), chunk, slot)
+
+
+def _each_row(unit: Unit, visit: Visitor, masked_only: bool = False) -> None:
+    frame, indices = unit.root.frame, unit.indices
+    function, loops, axis = frame.function, frame.program.loops, _tiled_axis(frame)
+    if axis is None or (not loops.across and loops.row_tile == 1):
+        visit([unit.root.enter(indices)])
+    elif not loops.across:
+        # Past the end the last row is repeated, which only stores its results again.
+        start, last = indices[axis] * loops.row_tile, frame.extents[axis] - 1
+        visit(
+            [
+                unit.root.enter({**indices, axis: function.least(start + row, last)})
+                for row in range(loops.row_tile)
+            ]
+        )
+    else:
+        start = indices[axis] * frame.work.tile
+        tile = unit.root.enter({other: index for other, index in indices.items() if other != axis})
+
+        def visit_lanes(offset: Size, lanes: int, mask: Vector | None) -> None:
+            row = tile.enter_lanes(start + offset, lanes, mask)
+            row.slot = offset
+            visit([row])
+
+        run_lanes(
+            frame, function.least(frame.extents[axis] - start, frame.work.tile), visit_lanes, masked_only
+        )
+
+
+def _passes_in_registers(rows: Sequence[Scope]) -> None:
+    frame = rows[0].frame
+    passes = frame.program.passes
+    for row in rows:
+        # A row of one element may be updated in place, and must be read before that.
+        row.hoist(store.value for store in passes.row_stores)
+    for sweep in passes.sweeps:
+        totals = [start_totals(row, sweep.folds) for row in rows]
+        run_sweep(rows, totals, sweep, 0, row_steps(frame))
+        for row, row_totals in zip(rows, totals, strict=True):
+            row.values.update(
+                {at: frame.accumulators[at].finish(total.get()) for at, total in row_totals.items()}
+            )
+    for row in rows:
+        row.store(passes.row_stores)
+
+
+def _load_results(unit: Unit, row: Scope, passes_done: int) -> None:
+    frame = row.frame
+    for sweep in frame.program.passes.sweeps[:passes_done]:
+        for at in sweep.folds:
+            (row.values[at],) = frame.load_fields("result", at, unit.slot + row.slot, row.lanes)
+
+
+def _accumulate(unit: Unit, number: int, first: Size, end: Size) -> None:
+    """Leaves the totals of these steps of one pass in scratch memory."""
+    frame = unit.root.frame
+    function, sweep, tiled = frame.function, frame.program.passes.sweeps[number], frame.program.loops.tiled
+    with function.spans(first, end, frame.work.block if tiled else None, "band") as (start, stop):
+
+        def visit(rows: Sequence[Scope]) -> None:
+            (row,) = rows
+            _load_results(unit, row, number)
+            totals, entry = (
+                start_totals(row, sweep.folds),
+                unit.chunk * frame.work.slots + unit.slot + row.slot,
+            )
+            if tiled:
+                with function.when(function.compare(start, "!=", first)):
+                    for at, total in totals.items():
+                        total.set(frame.load_fields("total", at, entry, row.lanes))
+            run_sweep(
+                rows, [totals], sweep, start, stop, function.compare(start, "==", first) if tiled else None
+            )
+            for at, total in totals.items():
+                frame.store_fields("total", at, entry, row.lanes, total.get())
+
+        _each_row(unit, visit)
+
+
+def _conclude(unit: Unit, number: int) -> None:
+    """Turns the totals of one pass into results, and after the last reduction stores the rows."""
+    frame = unit.root.frame
+    passes, work = frame.program.passes, frame.work
+    folds = passes.sweeps[number].folds
+    if not folds or frame.body.scans:
+        return
+
+    def visit(rows: Sequence[Scope]) -> None:
+        (row,) = rows
+        entry = unit.slot + row.slot
+        _load_results(unit, row, number)
+        for at in folds:
+            accumulator = frame.accumulators[at]
+            total = Registers(frame.emit, frame.load_fields("total", at, entry, row.lanes), row.lanes)
+            if frame.program.loops.split:
+                with frame.function.loop(1, work.chunks, name="chunk") as chunk:
+                    part = frame.load_fields("total", at, chunk * work.slots + entry, row.lanes)
+                    total.set(accumulator.merge(total.get(), part))
+            row.values[at] = accumulator.finish(total.get())
+            frame.store_fields("result", at, entry, row.lanes, (row.values[at],))
+        if not any(later.folds for later in passes.sweeps[number + 1 :]):
+            row.store(passes.row_stores)
+
+    _each_row(unit, visit, masked_only=True)

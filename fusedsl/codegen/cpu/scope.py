@@ -1,0 +1,161 @@
+"""The values of a body at one level of the loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from llvmlite import ir
+
+from fusedsl.codegen.cpu.frame import Frame
+from fusedsl.codegen.cpu.function import I32, Size
+from fusedsl.codegen.cpu.vectors import Vector
+from fusedsl.schedule.cpu.layout import axis_set, dependencies
+from fusedsl.schedule.nest import LOADS, Store, Value
+
+
+@dataclass
+class Scope:
+    """The loops entered so far. The vector axis's index, once it has one, is that of the first lane."""
+
+    frame: Frame
+    indices: dict[int, Size] = field(default_factory=dict)
+    values: dict[int, Vector] = field(default_factory=dict)
+    lanes: int = 1
+    mask: Vector | None = None
+    slot: Size = 0  # the first lane's place among the rows of a tile
+    spot: Size = 0  # and among the points of a unit
+    _positions: dict[int, Size] = field(default_factory=dict)
+
+    def enter(self, indices: Mapping[int, Size]) -> Scope:
+        return replace(self, indices={**self.indices, **indices}, values=dict(self.values), _positions={})
+
+    def enter_lanes(self, first: Size, lanes: int, mask: Vector | None) -> Scope:
+        inner = self.enter({self.frame.axes.vector: first})
+        inner.lanes, inner.mask = lanes, mask
+        return inner
+
+    def evaluate(self, wanted: Sequence[int]) -> list[Vector]:
+        for at in dependencies(self.frame.body, wanted, self.values):
+            self._compute(at)
+        return [self.values[at] for at in wanted]
+
+    def hoist(self, wanted: Iterable[int], restored: Iterable[int] = ()) -> None:
+        """Computes whatever `wanted` needs that no deeper loop changes."""
+        frame, unbound = self.frame, ~axis_set(self.indices)
+        for at in dependencies(frame.body, wanted, {*self.values, *restored}):
+            ready = all(arg in self.values for arg in frame.body.values[at].args)
+            if ready and not frame.varying[at] & unbound:
+                self._compute(at)
+
+    def stride(self, access: int, axis: int | None = None) -> Size:
+        """By default from one lane to the next."""
+        frame = self.frame
+        return frame.strides[frame.program.layout.places[access].group][
+            frame.axes.vector if axis is None else axis
+        ]
+
+    def pointer(self, access: int) -> ir.Value:
+        frame = self.frame
+        group, anchor, displacement = frame.program.layout.places[access]
+        pointer, dtype = frame.buffers[self._buffer(access)], self.dtype(access)
+        for elements in (frame.offsets[anchor], self._position(group), displacement):
+            pointer = frame.memory.advance(pointer, dtype, elements)
+        return pointer
+
+    def dtype(self, access: int) -> str:
+        return self.frame.body.buffers[self._buffer(access)].dtype
+
+    def store(self, stores: Sequence[Store], streamed: Mapping[int, int] | None = None) -> None:
+        """`streamed` gives the alignment of each access that takes non-temporal stores."""
+        memory, places = self.frame.memory, self.frame.program.layout.places
+        # Every load comes before the first store, for a buffer may be updated in place.
+        self.evaluate([store.value for store in stores])
+        pending = sorted(stores, key=lambda store: places[store.access])
+        while pending:
+            access, at, level = pending[0]
+            stride, pointer = self.stride(access), self.pointer(access)
+            run = self._interleaved(pending)
+            if level == "flag":
+                self._raise_flag(pointer, self.values[at])
+            elif len(run) > 1:
+                memory.store_interleaved(
+                    pointer, [self.values[part.value] for part in run], self.lanes, self.mask
+                )
+            elif streamed and access in streamed:
+                memory.stream(pointer, self.values[at], self.lanes, streamed[access])
+            else:
+                memory.store(pointer, self.values[at], self.lanes, stride, self.mask)
+            del pending[: len(run)]
+
+    def _interleaved(self, stores: Sequence[Store]) -> Sequence[Store]:
+        """The first stores if together they fill a dense run, or else just the first."""
+        places, stride = self.frame.program.layout.places, self.stride(stores[0].access)
+        if not isinstance(stride, int) or stride < 2:
+            return stores[:1]
+        first = places[stores[0].access]
+        dense = [first._replace(displacement=first.displacement + part) for part in range(stride)]
+        return stores[:stride] if [places[store.access] for store in stores[:stride]] == dense else stores[:1]
+
+    def _raise_flag(self, pointer: ir.Value, holds: Vector) -> None:
+        frame = self.frame
+        with frame.function.when(frame.emit.any_lane(self._within_mask(holds))):
+            frame.function.builder.store(I32(1), pointer, align=1)
+
+    def _within_mask(self, condition: Vector) -> Vector:
+        return self.frame.emit.do("bitwise_and", condition, self.mask) if self.mask else condition
+
+    def _buffer(self, access: int) -> int:
+        buffer = self.frame.body.accesses[access]
+        if buffer is None:
+            raise ValueError(f"access {access} has no buffer")
+        return buffer
+
+    def _position(self, group: int) -> Size:
+        if group not in self._positions:
+            strides = self.frame.strides[group]
+            self._positions[group] = sum(strides[axis] * index for axis, index in self.indices.items())
+        return self._positions[group]
+
+    def _compute(self, at: int) -> None:
+        frame, value = self.frame, self.frame.body.values[at]
+        operands = [self.values[arg] for arg in value.args]
+        if value.op == "constant":
+            result = frame.emit.constant(value.number, value.dtype)
+        elif value.op == "scalar":
+            result = frame.scalars[value.attr]
+        elif value.op == "index":
+            result = self._index(value)
+        elif value.op in LOADS:
+            result = self._load(value, operands)
+        else:
+            result = frame.user.apply(value.op, value.dtype, *operands)
+        if value.name and isinstance(result.value, ir.Instruction):
+            result.value.name = value.name
+        self.values[at] = result
+
+    def _index(self, value: Value) -> Vector:
+        frame, emit = self.frame, self.frame.emit
+        group, anchor, displacement = frame.program.layout.places[value.attr]
+        first = emit.cast(
+            emit.size(frame.offsets[anchor] + displacement + self._position(group)), value.dtype
+        )
+        return emit.do("add", first, frame.memory.steps(self.stride(value.attr), self.lanes, value.dtype))
+
+    def _load(self, value: Value, operands: Sequence[Vector]) -> Vector:
+        emit, memory = self.frame.emit, self.frame.memory
+        pointer, stride = self.pointer(value.attr), self.stride(value.attr)
+        uniform = stride == 0 and all(operand.lanes == 1 for operand in operands)
+        if value.op == "load":
+            return memory.load(pointer, value.dtype, self.lanes, stride, None if uniform else self.mask)
+        wanted = operands[0] if uniform else self._within_mask(operands[0])
+        if value.op == "load_if":
+            return memory.load_where(pointer, value.dtype, self.lanes, stride, wanted)
+        offsets = operands[1]
+        if offsets.lanes == 1:
+            offset = emit.builder.extract_element(emit.cast(offsets, "int64").value, I32(0))
+            pointer = memory.advance(pointer, value.dtype, emit.function.index(offset))
+            return memory.load_where(pointer, value.dtype, self.lanes, stride, wanted)
+        if stride != 0:
+            offsets = emit.do("add", emit.cast(offsets, "int64"), memory.steps(stride, self.lanes))
+        return memory.gather(pointer, value.dtype, offsets, wanted)

@@ -1,0 +1,178 @@
+"""Picks a schedule for a nest, lists its rivals, and says why a given one cannot run."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, fields, replace
+from functools import lru_cache
+from math import prod
+
+from fusedsl.graph.primitives import ITEMSIZE
+from fusedsl.schedule.cpu.costs import Way, estimate, profile, register_lanes, turned_loads, ways
+from fusedsl.schedule.cpu.layout import Layout, classify
+from fusedsl.schedule.cpu.passes import plan_passes
+from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
+from fusedsl.schedule.cpu.target import CpuTarget
+from fusedsl.schedule.cpu.work import tile_rows
+from fusedsl.schedule.nest import Body, Nest
+
+UNROLLS = (1, 2, 4, 8)
+ROW_TILES = (1, 2, 4, 8)
+# (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
+UNROLL_BY_SIZE = ((70, 4), (220, 2))
+MAX_LANES = 128
+
+# Fewer rows than this cannot keep the threads evenly busy, so long ones are split.
+FEW_ROWS = 16
+SPLIT_POINTS = 1 << 15
+# Saved values must stay in the second-level cache.
+MAX_SAVED_BYTES = 512 << 10
+# Up to this many strided steps, the hardware follows every stream without tiling.
+UNTILED_STEPS = 16
+# Above these sizes the data cannot be in a core's own cache, or stay in the shared one.
+PREFETCH_BYTES = 2 << 20
+STREAM_BYTES = 16 << 20
+STREAM_LINE_BYTES = 1 << 10
+# A way that is modelled as this many times slower than the best is no candidate.
+RIVAL_SLOWDOWN = 12
+
+
+def choose(nest: Nest, target: CpuTarget) -> CpuSchedule:
+    return _complete(nest, target, _ranked_ways(nest, target)[0][1])
+
+
+def candidates(nest: Nest, target: CpuTarget) -> list[CpuSchedule]:
+    ranked = _ranked_ways(nest, target)
+    rivals = [_complete(nest, target, way) for cost, way in ranked if cost <= RIVAL_SLOWDOWN * ranked[0][0]]
+    chosen = rivals[0]
+    rivals += [replace(chosen, unroll=unroll) for unroll in UNROLLS[:3]]
+    rivals.append(replace(chosen, prefetch=not chosen.prefetch))
+    if any(store.level == "point" for store in nest.body.stores):
+        rivals.append(replace(chosen, stream=not chosen.stream))
+    if isinstance(chosen, LoopSchedule):
+        rivals.append(replace(chosen, split=not chosen.split, save=False, row_tile=1))
+        rivals.append(replace(chosen, tiled=not chosen.tiled))
+        rivals.append(replace(chosen, row_tile=4 if chosen.row_tile == 1 else 1))
+        if chosen.save:
+            rivals.append(replace(chosen, save=False))
+    return [schedule for schedule in dict.fromkeys(rivals) if refusal(nest, schedule) is None]
+
+
+def refusal(nest: Nest, schedule: object) -> str | None:
+    if not isinstance(schedule, LoopSchedule | TransposeSchedule):
+        return f"a CPU kernel takes a LoopSchedule or a TransposeSchedule, not {type(schedule).__name__}"
+    for field, value in zip(fields(schedule), astuple(schedule), strict=True):
+        if type(value).__name__ != field.type:
+            return f"{field.name} must be of type {field.type}, not {value!r}"
+    rank = len(nest.geometry.extents)
+    if schedule.vector_axis not in range(rank):
+        return f"vector_axis is {schedule.vector_axis}, but the loops have {rank} axes"
+    if schedule.unroll not in UNROLLS:
+        return f"unroll must be one of {UNROLLS}"
+    if isinstance(schedule, LoopSchedule):
+        return _loop_refusal(nest, schedule)
+    if nest.body.kind != "pointwise":
+        return "only pointwise segments are transposed in tiles"
+    if schedule.tile_axis not in range(rank) or not turned_loads(
+        nest.body, classify(nest)[0], schedule.vector_axis, schedule.tile_axis
+    ):
+        return f"no input is dense along axis {schedule.tile_axis} and strided along the vectors"
+    return None
+
+
+def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
+    body, geometry = nest
+    pointwise = body.kind == "pointwise"
+    if pointwise and schedule.across and len(geometry.extents) == 1:
+        return "vectors across rows need two axes"
+    if not pointwise and schedule.across == geometry.reduced[schedule.vector_axis]:
+        return "vectors run along a reduced axis, or across a kept one"
+    if schedule.tiled and not schedule.across:
+        return "only vectors across rows are tiled"
+    if body.column_sums and (schedule.across or schedule.split):
+        return "column sums need vectors along whole rows"
+    if body.scans and schedule.split:
+        return "a scan cannot be split"
+    if body.reductions and geometry.row_length == 1 and (schedule.split or schedule.tiled):
+        return "a row of one element cannot be split or tiled"
+    if schedule.save and schedule.split:
+        return "values are saved only within one task, so not with split rows"
+    if schedule.row_tile not in ROW_TILES:
+        return f"row_tile must be one of {ROW_TILES}"
+    if schedule.row_tile > 1 and (schedule.across or schedule.split or not _stores_only_rows(body)):
+        return "row_tile needs a single pass along whole rows that stores only their results"
+    return None
+
+
+def _stores_only_rows(body: Body) -> bool:
+    return body.kind == "reduction" and all(store.level == "row" for store in body.stores)
+
+
+def _ranked_ways(nest: Nest, target: CpuTarget) -> list[tuple[float, Way]]:
+    body, geometry = nest
+    lanes, pointwise = register_lanes(body, target), body.kind == "pointwise"
+    options = ways(body, classify(nest)[0], lanes)
+    costed = [(estimate(way, geometry.extents, lanes, pointwise), way) for way in options]
+    return sorted(costed, key=lambda pair: pair[0])
+
+
+def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
+    """The best schedule that lays its vectors in this way."""
+    body, geometry = nest
+    layout, axes, extents = classify(nest)[0], way.axes, geometry.extents
+    lanes, extent, points = register_lanes(body, target), extents[axes.vector], prod(extents)
+    itemsize, instructions, _ = profile(body)
+
+    unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
+    # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
+    if lanes * unroll > MAX_LANES or (extent < lanes * unroll and len(extents) > 1) or body.scans:
+        unroll = 1
+    prefetch = points * itemsize >= PREFETCH_BYTES
+    stream = points * _stored_bytes(body) >= STREAM_BYTES and extent * itemsize >= STREAM_LINE_BYTES
+    if way.tile_axis is not None:
+        return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
+
+    steps = prod(extents[axis] for axis in axes.swept)
+    tiled = way.across and steps > UNTILED_STEPS and _streams_along_sweep(body, layout, axes)
+    width = min(extent, tile_rows(body, tiled)) if way.across else 1
+    units = points // (steps * width)
+    split = units < FEW_ROWS and steps * width >= SPLIT_POINTS and steps > UNTILED_STEPS
+    if body.kind == "pointwise":
+        split = tiled or (not way.across and (not axes.outer or steps >= SPLIT_POINTS))
+    split = split and not body.scans and not body.column_sums
+
+    saved = () if split else plan_passes(body, layout, axes, True).saved
+    held = (width if tiled else lanes * unroll if way.across else 1) * steps
+    save = bool(saved) and held * sum(ITEMSIZE[body.values[at].dtype] for at in saved) <= MAX_SAVED_BYTES
+
+    row_tile = 1
+    if not way.across and not split and _shares_loads(body, layout, axes) and extents[axes.outer[-1]] >= 4:
+        row_tile, unroll = 4, min(unroll, target.vector_registers // 16)
+    return LoopSchedule(
+        axes.vector, way.across, unroll, split, tiled, row_tile, save, prefetch, stream and not way.across
+    )
+
+
+@lru_cache(maxsize=256)
+def _stored_bytes(body: Body) -> int:
+    return sum(ITEMSIZE[body.values[store.value].dtype] for store in body.stores if store.level == "point")
+
+
+@lru_cache(maxsize=256)
+def _streams_along_sweep(body: Body, layout: Layout, axes: Axes) -> bool:
+    """Whether each step of the sweep jumps in some array that is dense along the vectors."""
+    return any(
+        buffer is not None
+        and layout.strides(access)[axes.vector] not in (0, None)
+        and any(layout.strides(access)[axis] != 0 for axis in axes.swept)
+        for access, buffer in enumerate(body.accesses)
+    )
+
+
+@lru_cache(maxsize=256)
+def _shares_loads(body: Body, layout: Layout, axes: Axes) -> bool:
+    """Whether neighbouring rows read the same line, as in pairwise distances, in a short body."""
+    loads = (layout.strides(value.attr) for value in body.values if value.op == "load")
+    shared = _stores_only_rows(body) and any(
+        strides[axes.outer[-1]] == 0 and strides[axes.vector] != 0 for strides in loads
+    )
+    return shared and profile(body).instructions <= UNROLL_BY_SIZE[0][0] // 2

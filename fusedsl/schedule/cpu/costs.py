@@ -1,0 +1,143 @@
+"""A rough model, in cycles, of each way to lay vectors over a nest."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from fusedsl.graph.primitives import ELEMENTWISE, FLOATS, ITEMSIZE
+from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, is_fold, varying_axes
+from fusedsl.schedule.cpu.passes import plan_passes
+from fusedsl.schedule.cpu.schedules import Axes, arrange_axes
+from fusedsl.schedule.cpu.target import CpuTarget
+from fusedsl.schedule.nest import LOADS, Body
+
+CACHE_LINE = 64
+GATHER_PER_LANE = 1.0
+SCATTER_PER_LANE = 1.7
+MISS_PER_LANE = 8.0  # each lane pulls a cache line whose other elements are not used soon
+TURN_PER_VECTOR = 6.0
+LINE_OVERHEAD = 8.0
+FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
+# A tiled sweep takes this many steps on one vector before it moves to the next.
+TILE_STEPS = 16
+
+
+class Profile(NamedTuple):
+    """What choosing needs to know of a body."""
+
+    itemsize: int  # of the type that decides the lane count
+    instructions: int  # for one vector of points
+    blocked: bool  # it has a float sum or a variance, which are taken a block at a time
+
+
+class Way(NamedTuple):
+    """Cycles for one vector at one step of the sweep, and for what is hoisted out of the sweep."""
+
+    axes: Axes
+    across: bool
+    tile_axis: int | None
+    step: float
+    hoisted: float
+
+
+@lru_cache(maxsize=256)
+def profile(body: Body) -> Profile:
+    floats = [
+        ITEMSIZE[value.dtype] for value in body.values if value.dtype in FLOATS and value.op != "scalar"
+    ]
+    others = [ITEMSIZE[value.dtype] for value in body.values if value.op not in ("constant", "scalar")]
+    instructions = sum(_instructions(value.op) for value in body.values) + len(body.stores)
+    folds = (body.values[at] for at in body.reductions)
+    blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
+    return Profile(max(floats or others or [4]), instructions, blocked)
+
+
+def _instructions(op: str) -> int:
+    if op in ELEMENTWISE:
+        return ELEMENTWISE[op].cost
+    return {"constant": 0, "scalar": 0, "squared_deviations": 3, "argmin": 4, "argmax": 4}.get(op, 1)
+
+
+def register_lanes(body: Body, target: CpuTarget) -> int:
+    return target.vector_bytes // profile(body).itemsize
+
+
+def turned_loads(body: Body, layout: Layout, vector_axis: int, tile_axis: int) -> tuple[int, ...]:
+    """The loads that a transposing kernel takes through its tile."""
+    return tuple(
+        at
+        for at, value in enumerate(body.values)
+        if value.op == "load"
+        and layout.strides(value.attr)[vector_axis] is None
+        and layout.strides(value.attr)[tile_axis] == 1
+    )
+
+
+@lru_cache(maxsize=256)
+def ways(body: Body, layout: Layout, lanes: int) -> tuple[Way, ...]:
+    rank, pointwise = len(layout.reduced), body.kind == "pointwise"
+    found = []
+    for axis in reversed(range(rank)):
+        along = pointwise or layout.reduced[axis]
+        across = rank > 1 if pointwise else not layout.reduced[axis] and not body.column_sums
+        for is_across in [False] * along + [True] * across:
+            axes = arrange_axes(body, layout.reduced, axis, is_across)
+            found.append(_weigh(body, layout, lanes, axes, is_across, None))
+        for tile_axis in range(rank if pointwise else 0):
+            if turned_loads(body, layout, axis, tile_axis):
+                axes = arrange_axes(body, layout.reduced, axis, False)
+                found.append(_weigh(body, layout, lanes, axes, False, tile_axis))
+    return tuple(found)
+
+
+def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, tile_axis: int | None) -> Way:
+    varying, swept = varying_axes(body, layout), axis_set(axes.swept)
+    turned = () if tile_axis is None else turned_loads(body, layout, axes.vector, tile_axis)
+
+    def memory(access: int, per_lane: float) -> float:
+        strides = layout.strides(access)
+        stride = strides[axes.vector]
+        if stride in (0, 1, -1):
+            return 1.0
+        if stride is not None and per_lane == GATHER_PER_LANE:
+            return 1.5 * stride
+        nearby = [strides[axis] for axis in (axes.swept if across else (axes.vector,))]
+        dense_elsewhere = any(strides) and not any(nearby)
+        return lanes * (per_lane + MISS_PER_LANE * dense_elsewhere)
+
+    def cycles(at: int) -> float:
+        value = body.values[at]
+        if at in turned:
+            return TURN_PER_VECTOR
+        if value.op == "gather":
+            return lanes * GATHER_PER_LANE
+        if value.op in LOADS:
+            return memory(value.attr, GATHER_PER_LANE)
+        if body.scans and is_fold(value.op) and not across:
+            return 4.0 * lanes
+        return 0.6 * _instructions(value.op)
+
+    passes = plan_passes(body, layout, axes, True)
+    step = 0.0
+    for sweep in passes.sweeps:
+        computed = [at for at in dependencies(body, sweep.wanted, sweep.restores) if varying[at] & swept]
+        step += sum(map(cycles, (*computed, *sweep.folds, *sweep.column_sums)))
+        step += sum(memory(store.access, SCATTER_PER_LANE) for store in sweep.stores) + 1
+    hoisted = sum(cycles(at) for at, along in enumerate(varying) if along and not along & swept)
+    hoisted += len(passes.row_stores) + (0 if across else FOLD_OVERHEAD * len(body.reductions))
+    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps))
+
+
+def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:
+    """Cycles for the whole nest."""
+    axes, extent = way.axes, extents[way.axes.vector]
+    vectors = -(-extent // lanes)
+    rows = prod(extents[axis] for axis in axes.outer)
+    steps = prod(extents[axis] for axis in axes.swept)
+    if not way.across:
+        lines = steps // extent
+        return rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
+    sweeps = -(-steps // TILE_STEPS) if pointwise else 1
+    return rows // extent * vectors * (sweeps * way.hoisted + steps * way.step)

@@ -1,0 +1,104 @@
+"""The part of a geometry that a kernel is compiled for. The rest reaches it at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.schedule.nest import LOADS, Body, Nest
+
+# These strides have quicker forms than a gather, so they are compiled in.
+COMPILED_STRIDES = frozenset((-1, 0, 1, 2, 3, 4))
+ADDRESSED = (*LOADS, "index")
+
+
+class Place(NamedTuple):
+    """One access: `displacement` elements past the access `anchor`, with the strides of `group`."""
+
+    group: int
+    anchor: int
+    displacement: int
+
+
+class Layout(NamedTuple):
+    reduced: tuple[bool, ...]
+    patterns: tuple[tuple[int | None, ...], ...]  # each group's strides; None is known at run time
+    places: tuple[Place, ...]
+
+    def strides(self, access: int) -> tuple[int | None, ...]:
+        return self.patterns[self.places[access].group]
+
+
+@lru_cache(maxsize=16)
+def classify(nest: Nest) -> tuple[Layout, tuple[int, ...]]:
+    """The layout, and its run-time numbers: the extents, each group's strides, then the offsets."""
+    body, geometry = nest
+    extents, accesses = geometry.extents, geometry.accesses
+    groups: dict[tuple[int, ...], int] = {}
+    group_of = [groups.setdefault(access.strides, len(groups)) for access in accesses]
+    offsets = [access.offset for access in accesses]
+
+    # Neighbouring elements, such as an unrolled sum's, share one address register.
+    seen: dict[tuple[int | None, int, int], Place] = {}
+    for at in sorted(range(len(accesses)), key=offsets.__getitem__):
+        buffer, group, offset = body.accesses[at], group_of[at], offsets[at]
+        before = seen.get((buffer, group, offset - 1))
+        place = Place(group, before.anchor, before.displacement + 1) if before else Place(group, at, 0)
+        seen.setdefault((buffer, group, offset), place)
+    places = tuple(seen[key] for key in zip(body.accesses, group_of, offsets, strict=True))
+
+    patterns = tuple(
+        tuple(
+            0 if extent == 1 else stride if stride in COMPILED_STRIDES else None
+            for stride, extent in zip(strides, extents, strict=True)
+        )
+        for strides in groups
+    )
+    numbers = (*extents, *(stride for strides in groups for stride in strides), *offsets)
+    return Layout(geometry.reduced, patterns, places), numbers
+
+
+def axis_set(axes: Iterable[int]) -> int:
+    """Sets of axes are bit masks."""
+    return sum(1 << axis for axis in axes)
+
+
+@lru_cache(maxsize=256)
+def varying_axes(body: Body, layout: Layout) -> tuple[int, ...]:
+    """For each value, the set of axes along which it may change."""
+    reduced = axis_set(axis for axis, folded in enumerate(layout.reduced) if folded)
+    kept = axis_set(range(len(layout.reduced))) & ~reduced
+    varying: list[int] = []
+    for value in body.values:
+        axes = 0
+        for arg in value.args:
+            axes |= varying[arg]
+        if value.op in ADDRESSED:
+            axes |= axis_set(axis for axis, stride in enumerate(layout.strides(value.attr)) if stride != 0)
+        elif value.op in REDUCTIONS:
+            axes = kept
+        elif value.op in SCANS:
+            axes = kept | reduced
+        elif value.op == "column_sum":
+            axes = reduced
+        varying.append(axes)
+    return tuple(varying)
+
+
+def dependencies(body: Body, wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
+    """What must be computed, in order, to have `wanted`. Folds are results of loops: they count as known."""
+    found: set[int] = set()
+    pending = list(wanted)
+    while pending:
+        at = pending.pop()
+        value = body.values[at]
+        if at not in found and at not in known and not is_fold(value.op):
+            found.add(at)
+            pending.extend(value.args)
+    return sorted(found)
+
+
+def is_fold(op: str) -> bool:
+    return op in REDUCTIONS or op in SCANS or op == "column_sum"

@@ -1,0 +1,260 @@
+"""All that decides a kernel's code, with its phases and scratch memory. It holds no size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
+
+from fusedsl.graph.primitives import FLOATS, ITEMSIZE
+from fusedsl.schedule.cpu.costs import CACHE_LINE, profile, register_lanes, turned_loads
+from fusedsl.schedule.cpu.layout import Layout, classify
+from fusedsl.schedule.cpu.passes import Passes, plan_passes
+from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
+from fusedsl.schedule.cpu.target import CpuTarget
+from fusedsl.schedule.cpu.work import (
+    PARALLEL_TASKS,
+    TURNED_LINE_BYTES,
+    TURNED_LINES,
+    Work,
+    ceil_div,
+    divide_work,
+    round_up,
+)
+from fusedsl.schedule.nest import LOADS, Body, Nest
+
+MASKED_ONLY_INSTRUCTIONS = 220
+MIN_STREAMED_BYTES = 16
+MAX_PREFETCHED = 8
+
+
+class Phase(NamedTuple):
+    role: Literal["rows", "chunks", "merge", "columns", "turn"]
+    sweep: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}_{self.sweep}" if self.role in ("chunks", "merge") else self.role
+
+
+class Array(NamedTuple):
+    """One array in scratch memory, which belongs to value `at`."""
+
+    role: Literal["total", "result", "saved", "column_block", "column_total"]
+    at: int
+    field: int
+    dtype: str
+
+
+def total_dtypes(body: Body, at: int) -> tuple[str, ...]:
+    """The fields of a fold's running total."""
+    value = body.values[at]
+    if value.op == "squared_deviations":
+        return ("float64",) * 5
+    if value.op in ("argmin", "argmax"):
+        return tuple(body.values[arg].dtype for arg in value.args)
+    if value.op in ("sum", "column_sum") and value.dtype in FLOATS:
+        return ("float64",) * (1 if value.dtype == "float32" else 2)
+    return (value.dtype,)
+
+
+@dataclass(frozen=True)
+class Program:
+    body: Body
+    layout: Layout
+    schedule: CpuSchedule
+    target: CpuTarget
+    whole_lines: bool  # each line is one piece
+    one_block: bool  # each row is one block
+    ordered_extrema: tuple[int, ...]  # argmins and argmaxes whose positions count up from 0
+
+    @cached_property
+    def key(self) -> str:
+        variant = (self.whole_lines, self.one_block, self.ordered_extrema)
+        return f"{self.target} {self.layout} {self.schedule} {variant} {self.body.description}"
+
+    @cached_property
+    def loops(self) -> LoopSchedule:
+        """The schedule of the loops; for a transpose, of those that read the turned tiles."""
+        schedule = self.schedule
+        if isinstance(schedule, LoopSchedule):
+            return schedule
+        return LoopSchedule(
+            schedule.vector_axis, unroll=schedule.unroll, prefetch=schedule.prefetch, stream=schedule.stream
+        )
+
+    @cached_property
+    def axes(self) -> Axes:
+        return arrange_axes(self.body, self.layout.reduced, self.loops.vector_axis, self.loops.across)
+
+    @cached_property
+    def passes(self) -> Passes:
+        passes, schedule = plan_passes(self.body, self.layout, self.axes, self.loops.save), self.schedule
+        if isinstance(schedule, LoopSchedule):
+            return passes
+        turned = turned_loads(self.body, self.layout, schedule.vector_axis, schedule.tile_axis)
+        return passes._replace(sweeps=(passes.sweeps[0]._replace(restores=turned),))
+
+    @cached_property
+    def lanes(self) -> int:
+        return register_lanes(self.body, self.target)
+
+    @cached_property
+    def wide_lanes(self) -> int:
+        return self.lanes * self.schedule.unroll
+
+    @cached_property
+    def masked_only(self) -> bool:
+        """Whether one masked loop serves for whole vectors too, which halves the time to compile."""
+        long = profile(self.body).instructions > MASKED_ONLY_INSTRUCTIONS
+        return long and self.schedule.unroll == 1 and self.target.masks_memory(1) and not self.streamed
+
+    @cached_property
+    def streamed(self) -> dict[int, int]:
+        """The accesses that take non-temporal stores, each with the alignment that those need."""
+        body, layout = self.body, self.layout
+        if not self.loops.stream or self.loops.across:
+            return {}
+        read = {body.accesses[value.attr] for value in body.values if value.op in LOADS}
+        sizes = {
+            store.access: ITEMSIZE[body.values[store.value].dtype] * self.wide_lanes
+            for store in self.passes.sweeps[-1].stores
+            if layout.strides(store.access)[self.axes.vector] == 1 and body.accesses[store.access] not in read
+        }
+        # Only stores with the same strides come to a boundary together.
+        lead = min(sizes, key=sizes.__getitem__, default=0)
+        return {
+            access: min(size, CACHE_LINE)
+            for access, size in sorted(sizes.items(), key=lambda item: item[1])
+            if size >= MIN_STREAMED_BYTES and layout.places[access].group == layout.places[lead].group
+        }
+
+    @cached_property
+    def prefetched(self) -> tuple[int, ...]:
+        """The dense loads that are broadcast least: the others stay in cache."""
+        layout = self.layout
+        loads = {
+            layout.places[value.attr].anchor: value.attr for value in self.body.values if value.op == "load"
+        }
+        spans = {access: sum(stride != 0 for stride in layout.strides(access)) for access in loads.values()}
+        return tuple(
+            access
+            for access, span in spans.items()
+            if span == max(spans.values()) and layout.strides(access)[self.axes.vector] == 1
+        )[:MAX_PREFETCHED]
+
+    @cached_property
+    def rereads_lines(self) -> bool:
+        """Whether an input has the same line under each of a row's lines, so that pieces should go first."""
+        vector, _, swept = self.axes
+        loads = (self.layout.strides(value.attr) for value in self.body.values if value.op == "load")
+        return any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
+
+    @cached_property
+    def turned_pitch(self) -> int:
+        """Entries from one line of a turned tile to the next; padded, so that they use all cache sets."""
+        line = TURNED_LINE_BYTES * self.lanes // self.target.vector_bytes
+        return round_up(line, self.wide_lanes) + max(self.lanes, 16)
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        if isinstance(self.schedule, TransposeSchedule):
+            return (Phase("turn"),)
+        if not self.schedule.split:
+            return (Phase("rows"), Phase("columns")) if self.body.column_sums else (Phase("rows"),)
+        phases = []
+        for number, sweep in enumerate(self.passes.sweeps):
+            phases.append(Phase("chunks", number))
+            if sweep.folds:
+                phases.append(Phase("merge", number))
+        return tuple(phases)
+
+    @cached_property
+    def arrays(self) -> tuple[Array, ...]:
+        body, schedule = self.body, self.schedule
+        if isinstance(schedule, TransposeSchedule):
+            return tuple(
+                Array("saved", at, 0, body.values[at].dtype) for at in self.passes.sweeps[0].restores
+            )
+        arrays = [Array("saved", at, 0, body.values[at].dtype) for at in self.passes.saved]
+        for at in body.column_sums:
+            arrays.append(Array("column_block", at, 0, body.values[at].dtype))
+            arrays += (Array("column_total", at, *field) for field in enumerate(total_dtypes(body, at)))
+        if schedule.split or schedule.tiled:
+            for at in body.reductions + body.scans:
+                arrays.append(Array("result", at, 0, body.values[at].dtype))
+                arrays += (Array("total", at, *field) for field in enumerate(total_dtypes(body, at)))
+        return tuple(arrays)
+
+    def is_shared(self, array: Array) -> bool:
+        return array.role == "column_total" or (self.loops.split and array.role in ("total", "result"))
+
+
+class Binding(NamedTuple):
+    """A program and the numbers of one call."""
+
+    program: Program
+    phases: tuple[tuple[str, int, bool], ...]  # name, tasks, whether threads share them
+    sizes: tuple[int, ...]  # the geometry's numbers, the work, then each scratch array's byte offset
+    scratch_bytes: tuple[int, int]  # shared, and private to each thread
+
+
+_interned = lru_cache(maxsize=512)(Program)
+
+
+def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget) -> Binding:
+    body, geometry = nest
+    layout, numbers = classify(nest)
+    loops = schedule if isinstance(schedule, LoopSchedule) else LoopSchedule(schedule.vector_axis)
+    axes = arrange_axes(body, layout.reduced, loops.vector_axis, loops.across)
+    work = divide_work(body, geometry, layout, schedule, axes, target)
+    whole = not loops.split and not loops.tiled
+    one_block = whole and profile(body).blocked and work.steps <= work.block
+    ordered = tuple(at for at in body.reductions if _counts_up(nest, axes, at))
+    program = _interned(body, layout, schedule, target, whole and work.pieces == 1, one_block, ordered)
+
+    used = [0, 0]
+    offsets = []
+    for array in program.arrays:
+        private = not program.is_shared(array)
+        offsets.append(used[private])
+        # The extra line keeps arrays whose sizes are powers of two out of the same cache sets.
+        used[private] += (
+            round_up(_entries(program, work, array) * ITEMSIZE[array.dtype], CACHE_LINE) + CACHE_LINE
+        )
+
+    phases = []
+    for phase in program.phases:
+        tasks = _tasks(work, phase)
+        phases.append((phase.name, tasks, tasks >= PARALLEL_TASKS))
+    return Binding(program, tuple(phases), (*numbers, *work, *offsets), (used[0], used[1]))
+
+
+def _counts_up(nest: Nest, axes: Axes, at: int) -> bool:
+    """Whether the value is an argmin or argmax over one axis, whose positions rise from 0 along it."""
+    value = nest.body.values[at]
+    if value.op not in ("argmin", "argmax") or len(axes.swept) != 1:
+        return False
+    position = nest.body.values[value.args[1]]
+    if position.op != "index":
+        return False
+    offset, strides = nest.geometry.accesses[position.attr]
+    return offset == 0 and strides[axes.swept[0]] > 0 and not any(strides[axis] for axis in axes.outer)
+
+
+def _entries(program: Program, work: Work, array: Array) -> int:
+    if isinstance(program.schedule, TransposeSchedule):
+        return TURNED_LINES * program.turned_pitch
+    return {
+        "total": work.chunks * work.slots,
+        "result": work.slots,
+        "saved": work.spots,
+        "column_block": work.spots,
+        "column_total": work.tasks * work.spots,
+    }[array.role]
+
+
+def _tasks(work: Work, phase: Phase) -> int:
+    if phase.role == "merge":
+        return ceil_div(work.units // work.chunks, work.merged_per_task)
+    return 1 if phase.role == "columns" else work.tasks

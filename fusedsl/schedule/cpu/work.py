@@ -1,0 +1,154 @@
+"""Cuts a scheduled nest into tasks. The cuts depend on sizes alone, never on the thread count.
+
+Along rows, a *step* of the sweep is one piece of one line (a run along the vector axis); across rows
+it is one point of each row. A *block* of steps is summed in registers and then added to a more exact
+total. A *chunk* of steps is the part of a split row that one task takes. A *unit* is what a task
+takes at least: a row, or a tile of rows, or one chunk of either.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from fusedsl.graph.primitives import ITEMSIZE
+from fusedsl.schedule.cpu.costs import TILE_STEPS, profile, register_lanes
+from fusedsl.schedule.cpu.layout import Layout
+from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
+from fusedsl.schedule.cpu.target import CpuTarget
+from fusedsl.schedule.nest import Body, Geometry
+
+# Additions that one lane makes before its sum joins the total. NumPy makes 16 and then adds in pairs.
+BLOCK_STEPS = 16
+# Without a float sum, a piece is only a unit of splitting.
+PLAIN_PIECE_VECTORS = 256
+TASK_CYCLES = 40_000
+MAX_TASKS = 256
+MAX_CHUNKS = 64
+MERGED_TOTALS = 1 << 14  # in one task of a merging phase
+# Waking the pool costs about as much as one task.
+PARALLEL_TASKS = 3
+TILE_BYTES = 8 << 10
+NORMALIZED_TILE_BYTES = 1 << 10  # narrower, so that a tile stays in cache between passes
+UNTILED_ROWS = 512
+TURNED_LINES = 64
+TURNED_LINE_BYTES = 1 << 10
+# Each task keeps a partial sum of every column.
+COLUMN_SUM_TASKS = 16
+COLUMN_SUM_ROWS = 32
+# Whole vectors are written at the end of scratch arrays.
+PADDING_BYTES = 512
+
+
+class Work(NamedTuple):
+    """The numbers that a kernel reads at run time, after the geometry's."""
+
+    units: int
+    units_per_task: int
+    tasks: int
+    tile: int  # rows in a unit across rows, or the length of a turned tile's lines
+    tiles: int  # units along the axis that is tiled
+    piece: int = 1
+    pieces: int = 1  # in one line
+    steps: int = 1
+    block: int = 1
+    chunk: int = 1
+    chunks: int = 1
+    slots: int = 0  # entries for one chunk in each array of totals
+    spots: int = 0  # entries in each array that has one for every point of a unit
+    merged_per_task: int = 1  # rows or tiles whose chunks one task merges
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def even_size(count: int, most: int, multiple: int) -> int:
+    """The size of nearly equal parts of `count`, each about `most` or less."""
+    return round_up(ceil_div(count, ceil_div(count, most)), multiple)
+
+
+def tile_rows(body: Body, tiled: bool) -> int:
+    if not tiled:
+        return UNTILED_ROWS
+    return (NORMALIZED_TILE_BYTES if body.kind == "normalization" else TILE_BYTES) // profile(body).itemsize
+
+
+def divide_work(
+    body: Body, geometry: Geometry, layout: Layout, schedule: CpuSchedule, axes: Axes, target: CpuTarget
+) -> Work:
+    extents, lanes = geometry.extents, register_lanes(body, target)
+    wide, extent = lanes * schedule.unroll, extents[axes.vector]
+    itemsize, instructions, _ = profile(body)
+    traffic = sum(ITEMSIZE[buffer.dtype] for buffer in body.buffers)
+    cycles = prod(extents) * (instructions / lanes + traffic / 32)
+    tasks = min(max(1, int(cycles / TASK_CYCLES)), MAX_TASKS)
+    rows = prod(extents[axis] for axis in axes.outer)
+
+    if isinstance(schedule, TransposeSchedule):
+        tile, lines = even_size(extent, TURNED_LINE_BYTES // itemsize, wide), extents[schedule.tile_axis]
+        tiles = ceil_div(extent, tile)
+        units = rows // lines * ceil_div(lines, TURNED_LINES) * tiles
+        return Work(units, *_share(units, tasks), tile, tiles)
+
+    points = prod(extents[axis] for axis in axes.swept)
+    if schedule.across:
+        tile = even_size(extent, tile_rows(body, schedule.tiled), wide)
+        if not schedule.tiled and not schedule.split:
+            tile = min(tile, round_up(ceil_div(rows, tasks), wide))
+        tiles = ceil_div(extent, tile)
+        units, piece, pieces, steps = rows // extent * tiles, 1, 1, points
+        block = TILE_STEPS if schedule.tiled else BLOCK_STEPS
+        spots = steps * (tile if schedule.tiled else wide)
+    else:
+        last = extents[axes.outer[-1]] if axes.outer else 1
+        tile, tiles = 1, ceil_div(last, schedule.row_tile)
+        piece, block = _cut_lines(body, schedule, extent, lanes, rows, tasks)
+        pieces = ceil_div(extent, piece)
+        units, steps = rows // last * tiles, points // extent * pieces
+        spots = steps * piece
+
+    chunk = steps
+    if schedule.split:
+        most = ceil_div(tasks, units) if not body.reductions else min(ceil_div(tasks, units), MAX_CHUNKS)
+        if body.reductions and schedule.across:
+            # Each chunk leaves a total for every row, so chunks must be long to repay the merge.
+            most = min(most, ceil_div(MAX_CHUNKS // 2, units), ceil_div(steps, 8 * block))
+        chunk = round_up(ceil_div(steps, most), block)
+    chunks = ceil_div(steps, chunk)
+    slots = round_up(units * tile if schedule.split else tile, 64)
+    if body.column_sums:
+        tasks = min(tasks, COLUMN_SUM_TASKS, ceil_div(rows, COLUMN_SUM_ROWS))
+    units *= chunks
+    spots = round_up(spots + PADDING_BYTES, 64)
+    merged = ceil_div(MERGED_TOTALS, chunks * tile)
+    cuts = (piece, pieces, steps, block, chunk, chunks)
+    return Work(units, *_share(units, tasks), tile, tiles, *cuts, slots, spots, merged)
+
+
+def _cut_lines(
+    body: Body, schedule: LoopSchedule, extent: int, lanes: int, rows: int, tasks: int
+) -> tuple[int, int]:
+    """The length of a piece, and the steps in a block."""
+    wide = lanes * schedule.unroll
+    if profile(body).blocked:
+        most = 2 * BLOCK_STEPS * wide
+    elif not schedule.split:
+        return extent, 1 << 40
+    elif body.reductions:
+        most = PLAIN_PIECE_VECTORS * lanes
+    else:
+        most = max(ceil_div(extent * rows, tasks), PLAIN_PIECE_VECTORS * lanes)
+    piece = min(extent, even_size(extent, most, wide))
+    # A line's last vectors go through the narrow loop, all into one register.
+    additions = max(piece // wide, ceil_div(piece % wide, lanes))
+    return piece, max(1, most // wide // additions) if body.reductions else 1
+
+
+def _share(units: int, tasks: int) -> tuple[int, int]:
+    per_task = ceil_div(units, tasks)
+    return per_task, ceil_div(units, per_task)
