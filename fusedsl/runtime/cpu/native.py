@@ -32,6 +32,10 @@ _capsule_pointer = _python_api("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRE
 _add_reference = _python_api("Py_IncRef", None, _OBJECT)
 
 
+def default_pool_limit() -> int:
+    return min(_MOST_IDLE_BYTES, limits.memory_bytes() // 8)
+
+
 class NativeRuntime:
     """It is never freed: its workers, and arrays from its pool, may outlive every module."""
 
@@ -56,7 +60,7 @@ class NativeRuntime:
             self._word(name).value = id(value)
         numpy_api = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
         self._word("numpy_api").value = _capsule_pointer(numpy_api, None)
-        self.limit_pool(min(_MOST_IDLE_BYTES, limits.memory_bytes() // 8))
+        self.limit_pool(default_pool_limit())
 
         _add_reference((self, _HANDLER_NAME))
         self.empty_pool = self._procedure("empty_pool")

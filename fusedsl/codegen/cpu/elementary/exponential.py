@@ -27,20 +27,23 @@ def power_of_two(shifted: Real) -> Real:
 
 def scale(mantissa: Real, n: Real, shifted: Real) -> Real:
     """mantissa * 2**n for any n, infinite or NaN included. The mantissa lies between 1/2 and 2."""
+    is_extreme = ~(abs(n) < n.format.bias - 1)
+    return rarely(is_extreme, [mantissa * power_of_two(shifted)], lambda: [_scale_far(mantissa, n)])[0]
+
+
+def _scale_far(mantissa: Real, n: Real) -> Real:
+    """Subnormal results are built as integers: some CPUs take 150 cycles to multiply into one."""
     form = n.format
-    # Adding to the exponent field, unlike multiplying, is not slow in lanes that underflow.
-    field = (shifted.bits() + -form.bias) << form.fraction_bits
-    usual = (mantissa.bits() + field).as_real()
+    least = form.bias + form.fraction_bits - 1  # The smallest subnormal number is 2**-least.
+    vanishes, overflows, is_small = n < -least - 1, n > form.bias + 1, n < 0
+    _, shifted = nearest_integer(n + where(is_small, least, n.like(-1)), 1)
+    scaled = where(vanishes, 0, mantissa * power_of_two(shifted))
 
-    def in_two_steps() -> list[Real]:
-        vanishes, overflows = n < -form.bias - form.fraction_bits, n > form.bias + 1
-        bounded = where(vanishes | overflows, 0, n)
-        half, shifted_half = nearest_integer(bounded, 0.5)
-        _, shifted_rest = nearest_integer(bounded - half, 1)
-        product = mantissa * power_of_two(shifted_half) * power_of_two(shifted_rest)
-        return [where(vanishes, 0, where(overflows, math.inf, product))]
-
-    return rarely(~(abs(n) < form.bias - 1), [usual], in_two_steps)[0]
+    unit = 2.0**form.fraction_bits
+    subnormal = ((scaled + unit).bits() + -form.bits(unit)).as_real()
+    normal = (scaled.bits() + -(least << form.fraction_bits)).as_real()
+    large = where(overflows, math.inf, scaled + scaled)
+    return where(is_small, where(scaled < unit, subnormal, normal), large)
 
 
 def _reduce(x: Real) -> tuple[Real, Real, Real]:
