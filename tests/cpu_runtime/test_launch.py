@@ -103,7 +103,7 @@ def test_code_is_compiled_once_and_lives_as_long_as_its_launch(module_text):
 
     launch = launch_for(3)
     launch_for(4)
-    code = weakref.ref(compiler.host_code("lifetime", make_ir, counts, compiler.load))
+    code = weakref.ref(compiler.cached("lifetime", bytes, compiler.load, counts))
     kernel_cache.clear()
     launch_for(5)
     assert (len(made), counts) == (1, CompileCounts(compiles=1, disk_hits=1))

@@ -51,14 +51,14 @@ def host_target() -> CpuTarget:
         return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def compile_ir(text: str, target: CpuTarget) -> bytes:
+def compile_ir(text: str, target: CpuTarget, *, optimise: bool = True) -> bytes:
     """Object code for `target`, which need not be the host."""
-    with _optimised(text, target) as (machine, module):
+    with _parsed(text, target, optimise) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: CpuTarget) -> str:
-    with _optimised(text, target) as (machine, module):
+    with _parsed(text, target, optimise=True) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
@@ -68,15 +68,15 @@ def load(object_code: bytes, imports: Mapping[str, int] | None = None) -> Loaded
         _register_targets()
         if _has_small_code_model(host_target()):
             return LoadedCode(CompactLibrary(object_code, imports or {}))
-        return LoadedCode(PortableLibrary(object_code, imports or {}, _new_machine(host_target())))
-
-
-def host_code(key: str, make_ir: Callable[[], str], counts: CompileCounts, loader: Callable[[bytes], T]) -> T:
-    """The module that `key` stands for: from memory, from disk, or else newly compiled."""
-    with _LOCK:  # Before the cache's own lock, which is the order in which a fork takes the two.
-        return compiled(
-            f"{_toolchain()}\n{key}", lambda: compile_ir(make_ir(), host_target()), loader, counts
+        return LoadedCode(
+            PortableLibrary(object_code, imports or {}, _new_machine(host_target(), optimise=False))
         )
+
+
+def cached(key: str, build: Callable[[], bytes], loader: Callable[[bytes], T], counts: CompileCounts) -> T:
+    """The host's code that `key` stands for: from memory, from disk, or else newly built."""
+    with _LOCK:  # Before the cache's own lock, which is the order in which a fork takes the two.
+        return compiled(f"{_toolchain()}\n{key}", build, loader, counts)
 
 
 @cache
@@ -85,20 +85,29 @@ def _toolchain() -> str:
 
 
 @contextmanager
-def _optimised(text: str, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
+def _parsed(text: str, target: CpuTarget, optimise: bool) -> Iterator[tuple[Any, Any]]:
     # A context of its own, so that a module's types and constants go when it does.
     with _LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _shared_machine(target)
+        machine = _shared_machine(target, optimise)
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        # Kernels arrive vectorised and unrolled as their schedule says.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = tuning.slp_vectorization = False
-        tuning.loop_unrolling = tuning.loop_interleaving = False
-        with llvm.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
-            passes.run(module, builder)
+        if optimise:
+            _run_passes(module, machine)
         yield machine, module
+
+
+def _run_passes(module: Any, machine: Any) -> None:
+    # Kernels arrive vectorised and unrolled as their schedule says.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    with llvm.create_pass_builder(machine, tuning) as builder:
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        # Its own close() frees nothing, which would leak 70 KB for each kernel.
+        llvm.NewPassManager._dispose(passes)
+        passes.detach()
 
 
 def _has_small_code_model(target: CpuTarget) -> bool:
@@ -106,11 +115,11 @@ def _has_small_code_model(target: CpuTarget) -> bool:
     return target.triple.startswith("x86_64") and "linux" in target.triple
 
 
-def _new_machine(target: CpuTarget) -> Any:
+def _new_machine(target: CpuTarget, optimise: bool) -> Any:
     _register_targets()
     model = {"reloc": "pic", "codemodel": "small"} if _has_small_code_model(target) else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, **model
+        cpu=target.cpu, features=target.features, opt=2 if optimise else 0, **model
     )
 
 

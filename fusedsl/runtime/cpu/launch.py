@@ -36,7 +36,9 @@ def bind(
     and `sizes`. `scratch_bytes` are those shared within a call and those private to each thread.
     """
     limits.thread_count()  # A bad setting is reported whatever the size of the first call.
-    code = compiler.host_code(key, make_ir, counts, compiler.load)
+    code = compiler.cached(
+        key, lambda: compiler.compile_ir(make_ir(), compiler.host_target()), compiler.load, counts
+    )
     shared, private = (-(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT for size in scratch_bytes)
     parallel_tasks = max([1, *(tasks for _, tasks, parallel in phases if parallel)])
     header = Header(

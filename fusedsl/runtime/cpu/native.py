@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fusedsl.codegen.cpu.entry import runtime_ir
@@ -40,13 +41,16 @@ class NativeRuntime:
     """It is never freed: its workers, and arrays from its pool, may outlive every module."""
 
     def __init__(self) -> None:
-        text = runtime_ir(compiler.host_target().triple, limits.MAX_THREADS)
+        target = compiler.host_target()
+        text = runtime_ir(target.triple, limits.MAX_THREADS)
         imports = {
             name: ctypes.cast(ctypes.pythonapi[name], _ADDRESS).value or 0
             for name in re.findall(r"declare \w+ @(Py\w+)", text)
         }
         # The cache holds the object code, not the loaded module, so no two runtimes share state.
-        object_code = compiler.host_code(text, lambda: text, CompileCounts(), bytes)
+        # Optimising would add 0.2 s to the first call ever, and save little in code this short.
+        build = partial(compiler.compile_ir, text, target, optimise=False)
+        object_code = compiler.cached(text, build, bytes, CompileCounts())
         self._code = compiler.load(object_code, imports)
         self._method = self._code.address("method")
 
