@@ -9,9 +9,9 @@ import numpy as np
 
 from fusedsl.runtime.cuda import dlpack
 from fusedsl.runtime.cuda.array import DeviceArray, c_strides
-from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check, gpu_at
+from fusedsl.runtime.cuda.driver import api, check, gpu_at
 from fusedsl.runtime.cuda.loans import Loan
-from fusedsl.runtime.cuda.streams import current_stream, shareable
+from fusedsl.runtime.cuda.streams import current_stream, handle_of, shareable
 
 _numba_types: set[type] = set()
 _NO_VIEW: tuple[object, Any] = (object(), None)
@@ -62,7 +62,7 @@ def _offers_cuda_dlpack(obj: Any) -> bool:
 def _from_numba(obj: Any) -> DeviceArray:
     # Numba's interface is slow, calls a broadcast array contiguous, and loses bfloat16.
     pointer, dtype = obj.gpu_data.device_ctypes_pointer.value or 0, obj.dtype
-    stream = shareable(int(obj.stream)) if obj.stream else LEGACY_STREAM
+    stream = shareable(handle_of(obj.stream))
     loan = Loan(obj.gpu_data, obj.stream)
     array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, loan)
     _require_alignment(array)

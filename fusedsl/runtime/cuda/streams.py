@@ -51,7 +51,7 @@ def stream(s: Any) -> Iterator[None]:
     `s` is a stream of numba, cuda.core, CuPy or PyTorch, or a raw handle, which must then outlive
     the results. It applies to its own GPU only. None means the default stream, on every GPU.
     """
-    handle, before = shareable(_handle_of(s)), chosen.by_device
+    handle, before = shareable(handle_of(s)), chosen.by_device
     inside = {} if handle == LEGACY_STREAM else {**before, _device_of(handle): Stream(handle, s)}
     try:
         chosen.by_device = inside
@@ -60,7 +60,7 @@ def stream(s: Any) -> Iterator[None]:
         chosen.by_device = before
 
 
-def _handle_of(s: Any) -> int | None:
+def handle_of(s: Any) -> int | None:
     if s is None:
         return None
     if hasattr(s, "__cuda_stream__"):

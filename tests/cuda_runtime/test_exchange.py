@@ -1,0 +1,144 @@
+"""The CUDA Array Interface and DLPack, in both directions."""
+
+import weakref
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from fusedsl import to_device
+from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
+
+pytestmark = pytest.mark.gpu
+
+HOST = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def by_interface(array, **changes):
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, base=array)
+
+
+def by_dlpack(array):
+    return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+
+
+def by_old_dlpack(array):
+    return SimpleNamespace(
+        __dlpack__=lambda stream: array.__dlpack__(stream=stream), __dlpack_device__=array.__dlpack_device__
+    )
+
+
+def test_what_counts_as_a_device_array():
+    array = to_device(HOST)
+    assert all(map(is_device_array, [array, by_interface(array), by_dlpack(array)]))
+    assert not any(map(is_device_array, [HOST, 1.0, None, type(array), np.ndarray]))
+    assert as_device_array(array) is array
+
+
+def test_the_interface_is_version_3():
+    array = to_device(HOST)
+    assert array.__cuda_array_interface__ == {
+        "shape": (3, 4),
+        "strides": None,
+        "typestr": "<f4",
+        "data": (array.pointer, False),
+        "stream": 1,
+        "version": 3,
+    }
+    assert array.T.__cuda_array_interface__["strides"] == (4, 16)
+    assert array[:0].__cuda_array_interface__["data"] == (0, False)
+
+
+@pytest.mark.parametrize("route", [by_interface, by_dlpack, by_old_dlpack])
+@pytest.mark.parametrize("key", [..., np.s_[::-1, 1::2], np.s_[1, 2], np.s_[:0]], ids=repr)
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "c16"])
+def test_views_cross_without_a_copy(route, key, dtype):
+    array = to_device(HOST.astype(dtype))[key]
+    seen = as_device_array(route(array))
+    assert seen.pointer == (array.pointer if array.size else 0)
+    assert_array_equal(seen.copy_to_host(), HOST.astype(dtype)[key], strict=True)
+
+
+def test_cuda_core_reads_our_capsules_and_we_read_its():
+    from cuda.core.utils import StridedMemoryView
+
+    array = to_device(HOST.astype(ml_dtypes.bfloat16))[:, 1::2]
+    view = StridedMemoryView.from_dlpack(array, stream_ptr=1)
+    assert (view.ptr, view.shape, view.strides, view.dtype) == (array.pointer, (3, 2), (4, 2), array.dtype)
+    assert_array_equal(as_device_array(view).copy_to_host(), array.copy_to_host(), strict=True)
+
+
+@pytest.mark.parametrize("hold", [lambda a: a.__dlpack__(), lambda a: as_device_array(by_dlpack(a))])
+def test_a_capsule_keeps_the_array_for_just_as_long_as_it_is_in_use(hold):
+    array = to_device(HOST)
+    holder, alive = hold(array), weakref.ref(array)
+    del array
+    assert alive() is not None
+    del holder
+    assert alive() is None
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs versioned capsules")
+def test_read_only_survives_both_protocols():
+    array = to_device(HOST)
+    frozen = as_device_array(by_interface(array, data=(array.pointer, True)))
+    assert not any(as_device_array(route(frozen[1:])).writeable for route in (by_interface, by_dlpack))
+    with pytest.raises(BufferError):
+        frozen.__dlpack__()  # An unversioned capsule has no way to say so.
+
+
+def test_dlpack_keywords():
+    array = to_device(HOST)
+    assert array.__dlpack_device__() == (2, 0)
+    copied = SimpleNamespace(
+        __dlpack__=lambda **options: array.__dlpack__(copy=True, **options), __dlpack_device__=lambda: (2, 0)
+    )
+    assert as_device_array(copied).pointer != array.pointer
+    on_host = SimpleNamespace(__dlpack__=lambda **_: array.__dlpack__(dl_device=(1, 0)))
+    assert_array_equal(np.from_dlpack(on_host), HOST)
+    with pytest.raises(BufferError):
+        array.__dlpack__(dl_device=(1, 0), copy=False)
+    with pytest.raises(ValueError, match="stream=0"):
+        array.__dlpack__(stream=0)
+
+
+def test_numba_arrays_keep_what_their_interface_loses(new_stream):
+    from numba import cuda
+
+    row = cuda.to_device(HOST[1])
+    broadcast = type(row)((3, 4), (0, 4), row.dtype, gpu_data=row.gpu_data)
+    assert_array_equal(as_device_array(broadcast).copy_to_host(), HOST[[1, 1, 1]])
+    assert as_device_array(cuda.device_array(4, ml_dtypes.bfloat16)).dtype == ml_dtypes.bfloat16
+    stream = new_stream()
+    bound = (row, row, row.bind(cuda.external_stream(stream)), row.bind(cuda.default_stream()))
+    assert [as_device_array(array).stream for array in bound] == [1, 1, stream, 1]
+
+
+def test_a_view_of_a_numba_array_keeps_its_memory():
+    from numba import cuda
+
+    view = as_device_array(cuda.to_device(HOST)[1:])
+    cuda.current_context().memory_manager.deallocations.clear()
+    assert_array_equal(view.copy_to_host(), HOST[1:])
+
+
+def test_the_device_is_the_pointers(second_gpu):
+    array = to_device(HOST, 1)
+    assert [as_device_array(route(array)).device for route in (by_interface, by_dlpack)] == ["cuda:1"] * 2
+
+
+def test_interfaces_that_would_fault_are_refused():
+    array = to_device(HOST)
+    for changes, complaint in [
+        ({"data": (array.pointer + 2, False)}, "aligned"),
+        ({"strides": (16, 2)}, "aligned"),
+        ({"strides": (4,)}, "no array"),
+        ({"data": (0, False)}, "null"),
+        ({"data": (HOST.ctypes.data, False)}, "not in GPU memory"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            as_device_array(by_interface(array, **changes))
+    with pytest.raises(TypeError, match="masked"):
+        as_device_array(by_interface(array, mask=array))
