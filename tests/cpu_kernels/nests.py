@@ -35,7 +35,8 @@ def sample(shape, dtype="float32", seed=0):
 class Sketch:
     """A nest in the making. Its methods return the positions of values."""
 
-    def __init__(self, extents, reduced=()):
+    def __init__(self, extents, reduced=(), reach=1 << 29):
+        self.reach = reach
         self.extents = tuple(extents)
         self.reduced = tuple(axis in reduced for axis in range(len(extents)))
         self.arrays, self.accesses, self.owners, self.values, self.stores = [], [], [], [], []
@@ -87,7 +88,7 @@ class Sketch:
         scalars = tuple(dtype for _, dtype in self.scalars)
         body = Body(buffers, tuple(self.owners), scalars, tuple(self.values), tuple(self.stores))
         alignments = (1,) * len(buffers)
-        return Nest(body, Geometry(self.extents, self.reduced, tuple(self.accesses), alignments, 1 << 40))
+        return Nest(body, Geometry(self.extents, self.reduced, tuple(self.accesses), alignments, self.reach))
 
     def run(self, schedule=None, target=None):
         backend, nest = CpuBackend(target), self.nest

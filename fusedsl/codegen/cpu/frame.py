@@ -35,6 +35,7 @@ class Frame:
     def __init__(self, module: ir.Module, name: str, program: Program) -> None:
         function = ir.Function(module, PHASE_TYPE, name)
         function.attributes.add("nounwind")
+        function.attributes.alignstack = program.target.vector_bytes  # spills must not straddle cache lines
         for arg, label in zip(
             function.args, ("frame", "first_task", "end_task", "shared", "private"), strict=True
         ):
@@ -48,7 +49,7 @@ class Frame:
         self.function = Function(function)
         self.emit = Arithmetic(self.function, program.target)
         self.user = Arithmetic(self.function, program.target, body.fastmath)
-        self.memory = Memory(self.emit)
+        self.memory = Memory(self.emit, program.offset_dtype)
         self.first_task, self.end_task = self.function.index(first_task), self.function.index(end_task)
 
         self.buffers = [self._read(POINTER, buffer.name or "buffer") for buffer in body.buffers]

@@ -19,7 +19,8 @@ def _stored(dtype: str) -> str:
 
 
 class Memory:
-    def __init__(self, emit: Arithmetic) -> None:
+    def __init__(self, emit: Arithmetic, offset_dtype: str) -> None:
+        self.offset_dtype = offset_dtype
         self.emit, self.builder, self.function = emit, emit.builder, emit.function
 
     def advance(self, pointer: ir.Value, dtype: str, elements: Size) -> ir.Value:
@@ -30,8 +31,9 @@ class Memory:
     def address(self, pointer: ir.Value) -> Index:
         return self.function.index(self.builder.ptrtoint(pointer, I64))
 
-    def steps(self, stride: Size, lanes: int, dtype: str = "int64") -> Vector:
+    def steps(self, stride: Size, lanes: int, dtype: str | None = None) -> Vector:
         """Each lane's distance from the first."""
+        dtype = dtype or self.offset_dtype
         if stride == 0:
             return zeros(dtype, 1)
         return self.emit.do(
@@ -61,6 +63,13 @@ class Memory:
             span = self._load_dense(pointer, dtype, lanes * stride, self._space_out(mask, stride))
             return emit.pick(span, range(0, lanes * stride, stride))
         return self.gather(pointer, dtype, self.steps(stride, lanes), mask)
+
+    def load_neighbours(
+        self, pointer: ir.Value, dtype: str, lanes: int, stride: Size, count: int
+    ) -> list[Vector]:
+        """`count` strided loads, each one element past the one before: each lane's are read as one."""
+        runs = [self.load(self.advance(pointer, dtype, stride * lane), dtype, count) for lane in range(lanes)]
+        return self.emit.transpose([self.emit.join(runs[first::count]) for first in range(count)])
 
     def load_where(self, pointer: ir.Value, dtype: str, lanes: int, stride: Size, mask: Vector) -> Vector:
         """A masked load for masks that mostly hold in every lane or in none, as at an array's edges."""

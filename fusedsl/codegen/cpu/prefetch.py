@@ -7,28 +7,42 @@ from fusedsl.codegen.cpu.scope import Scope
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cpu.costs import CACHE_LINE
 from fusedsl.schedule.cpu.passes import Pass
-import os
+from fusedsl.schedule.cpu.schedules import TransposeSchedule
 
-AHEAD_BYTES = int(os.environ.get("AHEAD", 2048))
-LOC = int(os.environ.get("LOC", 3))
-NLOC = int(os.environ.get("NLOC", 2))
-TILED_AHEAD_BYTES = int(os.environ.get("TAHEAD", 512))
+LOAD_AHEAD_BYTES = 2048
+STORE_AHEAD_BYTES = 1024
+# A tiled sweep has many streams open at once, and they share the first-level cache.
+TILED_AHEAD_BYTES = 256
+FIRST_LEVEL, SECOND_LEVEL = 3, 2
 
 
 def prefetch_ahead(point: Scope, sweep: Pass) -> None:
     frame, program = point.frame, point.frame.program
-    if not program.loops.prefetch or (point.mask and not program.masked_only):
+    loops, sweeps = program.loops, program.passes.sweeps
+    if not loops.prefetch or (point.mask and not program.masked_only):
         return
-    sweeps, loops = program.passes.sweeps, program.loops
+    if isinstance(program.schedule, TransposeSchedule):
+        # A tile's lines are short, so what comes next is the line below.
+        dense = [store.access for store in sweep.stores if store.access not in program.streamed]
+        for access in (*program.prefetched, *dense):
+            if point.stride(access) == 1:
+                _prefetch(point, access, point.stride(access, program.schedule.tile_axis), FIRST_LEVEL)
+        return
     for access in program.prefetched:
-        dtype = point.dtype(access)
-        itemsize = ITEMSIZE[dtype]
-        ahead: Size = (TILED_AHEAD_BYTES if loops.across else AHEAD_BYTES) // itemsize
-        locality = LOC
-        if sweep is not sweeps[0] and not loops.split:
-            if loops.across or not NLOC:
-                continue
-            ahead, locality = point.stride(access, frame.axes.outer[-1]), NLOC
-        pointer = frame.memory.advance(point.pointer(access), dtype, ahead)
-        for lane in range(0, point.lanes, CACHE_LINE // itemsize):
-            frame.memory.prefetch(frame.memory.advance(pointer, dtype, lane), locality)
+        if sweep is sweeps[0] or loops.split:
+            ahead = TILED_AHEAD_BYTES if loops.across else LOAD_AHEAD_BYTES
+            _prefetch(point, access, ahead // ITEMSIZE[point.dtype(access)], FIRST_LEVEL)
+        elif sweep is program.longest_later_pass and not loops.across:
+            # This pass finds its row in cache, so memory is free to bring the next one.
+            _prefetch(point, access, point.stride(access, frame.axes.outer[-1]), SECOND_LEVEL)
+    for store in sweep.stores:
+        if store.access not in program.streamed and point.stride(store.access) == 1:
+            ahead = TILED_AHEAD_BYTES if loops.across else STORE_AHEAD_BYTES
+            _prefetch(point, store.access, ahead // ITEMSIZE[point.dtype(store.access)], FIRST_LEVEL)
+
+
+def _prefetch(point: Scope, access: int, ahead: Size, locality: int) -> None:
+    memory, dtype = point.frame.memory, point.dtype(access)
+    pointer = memory.advance(point.pointer(access), dtype, ahead)
+    for lane in range(0, point.lanes, CACHE_LINE // ITEMSIZE[dtype]):
+        memory.prefetch(memory.advance(pointer, dtype, lane), locality)

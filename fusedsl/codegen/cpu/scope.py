@@ -119,6 +119,8 @@ class Scope:
 
     def _compute(self, at: int) -> None:
         frame, value = self.frame, self.frame.body.values[at]
+        if at in self.values or self._load_with_neighbours(at):
+            return
         operands = [self.values[arg] for arg in value.args]
         if value.op == "constant":
             result = frame.emit.constant(value.number, value.dtype)
@@ -133,6 +135,16 @@ class Scope:
         if value.name and isinstance(result.value, ir.Instruction):
             result.value.name = value.name
         self.values[at] = result
+
+    def _load_with_neighbours(self, at: int) -> bool:
+        frame, run = self.frame, self.frame.program.neighbouring_loads.get(at)
+        if run is None or self.mask:
+            return False
+        first = frame.body.values[run[0]]
+        pointer, stride = self.pointer(first.attr), self.stride(first.attr)
+        loaded = frame.memory.load_neighbours(pointer, first.dtype, self.lanes, stride, len(run))
+        self.values.update(zip(run, loaded, strict=True))
+        return True
 
     def _index(self, value: Value) -> Vector:
         frame, emit = self.frame, self.frame.emit
@@ -157,5 +169,7 @@ class Scope:
             pointer = memory.advance(pointer, value.dtype, emit.function.index(offset))
             return memory.load_where(pointer, value.dtype, self.lanes, stride, wanted)
         if stride != 0:
-            offsets = emit.do("add", emit.cast(offsets, "int64"), memory.steps(stride, self.lanes))
+            offsets = emit.do(
+                "add", emit.cast(offsets, memory.offset_dtype), memory.steps(stride, self.lanes)
+            )
         return memory.gather(pointer, value.dtype, offsets, wanted)

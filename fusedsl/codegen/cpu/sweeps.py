@@ -166,7 +166,7 @@ def _scan(point: Scope, carries: Totals, sweep: Pass) -> None:
         if point.mask:
             element = frame.emit.do("where", point.mask, element, *accumulator.open())
         element = frame.emit.broadcast(element, point.lanes)
-        point.values[at] = _scan_lanes(frame, accumulator, *carry.get(), element)
+        point.values[at] = _scan_lanes(frame, accumulator, carry.get()[0], element)
         carry.set([frame.emit.pick(point.values[at], [point.lanes - 1])])
     compute_point(point, sweep)
 

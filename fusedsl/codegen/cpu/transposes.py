@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from fusedsl.codegen.cpu.arithmetic import Arithmetic
 from fusedsl.codegen.cpu.function import Size
 from fusedsl.codegen.cpu.loops import run_line
+from fusedsl.codegen.cpu.prefetch import SECOND_LEVEL
 from fusedsl.codegen.cpu.rows import task_range
 from fusedsl.codegen.cpu.scope import Scope
 from fusedsl.codegen.cpu.sweeps import compute_point
-from fusedsl.codegen.cpu.vectors import Vector
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cpu.work import TURNED_LINES
 
 MAX_SQUARE = 16
-import os
-
-PREFETCH_SQUARES = int(os.environ.get("PSQ", 1))
 
 
 def run_turned_tiles(root: Scope, tile_axis: int) -> None:
@@ -54,29 +48,16 @@ def _turn(corner: Scope, at: int, height: Size, width: Size) -> None:
     full_height, full_width = height // side * side, width // side * side
     with function.loop(0, full_width, side, "squares") as column, function.loop(0, full_height, side) as line:
         pointers = [memory.advance(origin, dtype, (column + lane) * stride + line) for lane in range(side)]
-        if frame.program.loops.prefetch and PREFETCH_SQUARES:
-            for pointer in pointers[::1]:
-                memory.prefetch(memory.advance(pointer, dtype, stride * (side * PREFETCH_SQUARES)), 2)
+        if frame.program.loops.prefetch:
+            # The next strip of squares, in memory order.
+            squares = TURNED_LINES // side
+            for lane in range(side):
+                row, square_in_row = (line + lane) // squares, (line + lane) & (squares - 1)
+                ahead = (column + side + row) * stride + square_in_row * side
+                memory.prefetch(memory.advance(origin, dtype, ahead), SECOND_LEVEL)
         # Bools are turned as bytes: shuffles of single bits are slow.
         square = [memory.load(pointer, "uint8" if dtype == "bool" else dtype, side) for pointer in pointers]
-        for lane, turned in enumerate(_transpose(frame.emit, square)):
+        for lane, turned in enumerate(frame.emit.transpose(square)):
             frame.store_fields("saved", at, (line + lane) * pitch + column, side, (turned,))
     copy_one_by_one(0, full_width, full_height)
     copy_one_by_one(full_width, width, 0)
-
-
-def _transpose(emit: Arithmetic, square: Sequence[Vector]) -> Sequence[Vector]:
-    """Swaps the off-diagonal blocks, from half the side down to single lanes."""
-    side = len(square)
-    vectors, block = list(square), side // 2
-    while block:
-        low = [lane + side - block if lane & block else lane for lane in range(side)]
-        high = [lane + side if lane & block else lane + block for lane in range(side)]
-        for upper in (row for row in range(side) if not row & block):
-            first, second = vectors[upper], vectors[upper + block]
-            vectors[upper], vectors[upper + block] = (
-                emit.pick(first, low, second),
-                emit.pick(first, high, second),
-            )
-        block //= 2
-    return vectors

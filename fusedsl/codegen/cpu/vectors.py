@@ -89,6 +89,19 @@ class Lanes:
             parts = [self.pick(pair[0], range(2 * pair[0].lanes), pair[-1]) for pair in pairs]
         return parts[0]
 
+    def transpose(self, rows: Sequence[Vector]) -> list[Vector]:
+        """Turns each square of lanes, by swapping its off-diagonal blocks at every scale."""
+        vectors, lanes, block = list(rows), rows[0].lanes, len(rows) // 2
+        while block:
+            low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+            high = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
+            for upper in (row for row in range(len(rows)) if not row & block):
+                first, second = vectors[upper], vectors[upper + block]
+                vectors[upper] = self.pick(first, low, second)
+                vectors[upper + block] = self.pick(first, high, second)
+            block //= 2
+        return vectors
+
     def first_lanes(self, count: Size, lanes: int) -> Vector:
         """A mask of `count` lanes, which is at most `lanes`."""
         limit = self.broadcast(self.scalar(self.builder.trunc(raw(count), I32), "int32"), lanes)

@@ -10,7 +10,7 @@ from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cpu.costs import Way, estimate, profile, register_lanes, turned_loads, ways
 from fusedsl.schedule.cpu.layout import Layout, classify
 from fusedsl.schedule.cpu.passes import plan_passes
-from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
+from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import tile_rows
 from fusedsl.schedule.nest import Body, Nest
@@ -126,8 +126,11 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     if lanes * unroll > MAX_LANES or (extent < lanes * unroll and len(extents) > 1) or body.scans:
         unroll = 1
+    if way.hoisted_vectors * unroll > target.vector_registers // 2:
+        unroll = 1
     prefetch = points * itemsize >= PREFETCH_BYTES
     stream = points * _stored_bytes(body) >= STREAM_BYTES and extent * itemsize >= STREAM_LINE_BYTES
+    stream = stream and target.streams_quickly
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 

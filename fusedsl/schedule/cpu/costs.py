@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ GATHER_PER_LANE = 1.0
 SCATTER_PER_LANE = 1.7
 MISS_PER_LANE = 8.0  # each lane pulls a cache line whose other elements are not used soon
 TURN_PER_VECTOR = 6.0
+MIN_NEIGHBOURS = 4
 LINE_OVERHEAD = 8.0
+OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
 # A tiled sweep takes this many steps on one vector before it moves to the next.
 TILE_STEPS = 16
@@ -40,6 +43,7 @@ class Way(NamedTuple):
     tile_axis: int | None
     step: float
     hoisted: float
+    hoisted_vectors: int  # loaded once and held in registers through the sweep
 
 
 @lru_cache(maxsize=256)
@@ -48,13 +52,13 @@ def profile(body: Body) -> Profile:
         ITEMSIZE[value.dtype] for value in body.values if value.dtype in FLOATS and value.op != "scalar"
     ]
     others = [ITEMSIZE[value.dtype] for value in body.values if value.op not in ("constant", "scalar")]
-    instructions = sum(_instructions(value.op) for value in body.values) + len(body.stores)
+    instructions = sum(instruction_count(value.op) for value in body.values) + len(body.stores)
     folds = (body.values[at] for at in body.reductions)
     blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
     return Profile(max(floats or others or [4]), instructions, blocked)
 
 
-def _instructions(op: str) -> int:
+def instruction_count(op: str) -> int:
     if op in ELEMENTWISE:
         return ELEMENTWISE[op].cost
     return {"constant": 0, "scalar": 0, "squared_deviations": 3, "argmin": 4, "argmax": 4}.get(op, 1)
@@ -73,6 +77,25 @@ def turned_loads(body: Body, layout: Layout, vector_axis: int, tile_axis: int) -
         and layout.strides(value.attr)[vector_axis] is None
         and layout.strides(value.attr)[tile_axis] == 1
     )
+
+
+def neighbouring_loads(
+    body: Body, layout: Layout, vector_axis: int, lanes: int
+) -> dict[int, tuple[int, ...]]:
+    """For a strided load, the run of loads of neighbouring elements that is read together with it."""
+    strided = {
+        layout.places[value.attr]: at
+        for at, value in enumerate(body.values)
+        if value.op == "load" and value.dtype != "bool" and layout.strides(value.attr)[vector_axis] is None
+    }
+    runs: dict[int, tuple[int, ...]] = {}
+    for place, at in sorted(strided.items()):
+        following = (place._replace(displacement=place.displacement + step) for step in range(min(lanes, 16)))
+        run = tuple(strided[neighbour] for neighbour in takewhile(strided.__contains__, following))
+        run = run[: 1 << len(run).bit_length() - 1]
+        if at not in runs and len(run) >= MIN_NEIGHBOURS:
+            runs.update(dict.fromkeys(run, run))
+    return runs
 
 
 @lru_cache(maxsize=256)
@@ -95,6 +118,7 @@ def ways(body: Body, layout: Layout, lanes: int) -> tuple[Way, ...]:
 def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, tile_axis: int | None) -> Way:
     varying, swept = varying_axes(body, layout), axis_set(axes.swept)
     turned = () if tile_axis is None else turned_loads(body, layout, axes.vector, tile_axis)
+    neighbours = neighbouring_loads(body, layout, axes.vector, lanes)
 
     def memory(access: int, per_lane: float) -> float:
         strides = layout.strides(access)
@@ -109,7 +133,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
 
     def cycles(at: int) -> float:
         value = body.values[at]
-        if at in turned:
+        if at in turned or at in neighbours:
             return TURN_PER_VECTOR
         if value.op == "gather":
             return lanes * GATHER_PER_LANE
@@ -117,7 +141,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return memory(value.attr, GATHER_PER_LANE)
         if body.scans and is_fold(value.op) and not across:
             return 4.0 * lanes
-        return 0.6 * _instructions(value.op)
+        return 0.6 * instruction_count(value.op)
 
     passes = plan_passes(body, layout, axes, True)
     step = 0.0
@@ -127,7 +151,11 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         step += sum(memory(store.access, SCATTER_PER_LANE) for store in sweep.stores) + 1
     hoisted = sum(cycles(at) for at, along in enumerate(varying) if along and not along & swept)
     hoisted += len(passes.row_stores) + (0 if across else FOLD_OVERHEAD * len(body.reductions))
-    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps))
+    held = sum(
+        value.op in LOADS and bool(along & 1 << axes.vector) and not along & swept
+        for value, along in zip(body.values, varying, strict=True)
+    )
+    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps), held)
 
 
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:
@@ -139,5 +167,7 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
     if not way.across:
         lines = steps // extent
         return rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
-    sweeps = -(-steps // TILE_STEPS) if pointwise else 1
-    return rows // extent * vectors * (sweeps * way.hoisted + steps * way.step)
+    cycles = way.hoisted + steps * way.step
+    if pointwise:
+        cycles = -(-steps // TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
+    return rows // extent * vectors * cycles

@@ -7,9 +7,16 @@ from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
-from fusedsl.schedule.cpu.costs import CACHE_LINE, profile, register_lanes, turned_loads
-from fusedsl.schedule.cpu.layout import Layout, classify
-from fusedsl.schedule.cpu.passes import Passes, plan_passes
+from fusedsl.schedule.cpu.costs import (
+    CACHE_LINE,
+    instruction_count,
+    neighbouring_loads,
+    profile,
+    register_lanes,
+    turned_loads,
+)
+from fusedsl.schedule.cpu.layout import Layout, axis_set, classify, dependencies, varying_axes
+from fusedsl.schedule.cpu.passes import Pass, Passes, plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import (
@@ -67,10 +74,11 @@ class Program:
     whole_lines: bool  # each line is one piece
     one_block: bool  # each row is one block
     ordered_extrema: tuple[int, ...]  # argmins and argmaxes whose positions count up from 0
+    offset_dtype: str  # of the offsets that gathers and scatters take
 
     @cached_property
     def key(self) -> str:
-        variant = (self.whole_lines, self.one_block, self.ordered_extrema)
+        variant = (self.whole_lines, self.one_block, self.ordered_extrema, self.offset_dtype)
         return f"{self.target} {self.layout} {self.schedule} {variant} {self.body.description}"
 
     @cached_property
@@ -144,6 +152,19 @@ class Program:
         )[:MAX_PREFETCHED]
 
     @cached_property
+    def neighbouring_loads(self) -> dict[int, tuple[int, ...]]:
+        return neighbouring_loads(self.body, self.layout, self.axes.vector, self.lanes)
+
+    @cached_property
+    def longest_later_pass(self) -> Pass | None:
+        def length(sweep: Pass) -> int:
+            computed = dependencies(self.body, sweep.wanted, sweep.restores)
+            return sum(instruction_count(self.body.values[at].op) for at in computed if varying[at] & swept)
+
+        varying, swept = varying_axes(self.body, self.layout), axis_set(self.axes.swept)
+        return max(reversed(self.passes.sweeps[1:]), key=length, default=None)
+
+    @cached_property
     def rereads_lines(self) -> bool:
         """Whether an input has the same line under each of a row's lines, so that pieces should go first."""
         vector, _, swept = self.axes
@@ -211,7 +232,9 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget) -> Binding:
     whole = not loops.split and not loops.tiled
     one_block = whole and profile(body).blocked and work.steps <= work.block
     ordered = tuple(at for at in body.reductions if _counts_up(nest, axes, at))
-    program = _interned(body, layout, schedule, target, whole and work.pieces == 1, one_block, ordered)
+    offset_dtype = "int32" if geometry.reach < 1 << 30 else "int64"
+    variant = (whole and work.pieces == 1, one_block, ordered, offset_dtype)
+    program = _interned(body, layout, schedule, target, *variant)
 
     used = [0, 0]
     offsets = []

@@ -50,6 +50,11 @@ class CpuTarget:
         """Whether floor, ceil, trunc and rint are instructions rather than library calls."""
         return self.is_arm or not self.enabled.isdisjoint(("sse4.1", "avx2", "avx512f"))
 
+    @cached_property
+    def streams_quickly(self) -> bool:
+        """Whether non-temporal stores beat prefetched ordinary ones. On these Xeons they are slower."""
+        return self.is_x86 and self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
+
     def masks_memory(self, itemsize: int) -> bool:
         """Whether one instruction loads or stores some lanes of a vector and leaves the rest."""
         return "avx512bw" in self.enabled or (self.vector_bytes >= 32 and itemsize >= 4)

@@ -31,8 +31,9 @@ PARALLEL_TASKS = 3
 TILE_BYTES = 8 << 10
 NORMALIZED_TILE_BYTES = 1 << 10  # narrower, so that a tile stays in cache between passes
 UNTILED_ROWS = 512
-TURNED_LINES = 64
-TURNED_LINE_BYTES = 1 << 10
+# Memory gives long runs much faster than short ones, so a turned tile is sized for the second-level cache.
+TURNED_LINES = 128
+TURNED_LINE_BYTES = 2 << 10
 # Each task keeps a partial sum of every column.
 COLUMN_SUM_TASKS = 16
 COLUMN_SUM_ROWS = 32
