@@ -97,7 +97,7 @@ class Sketch:
 
     def check(self, schedules=None, target=None, tolerance=0.0):
         """Runs each schedule, by default each candidate, and compares all the memory of the outputs."""
-        memory = [output if output.base is None else output.base for output in self.outputs]
+        memory = [output.base if isinstance(output.base, np.ndarray) else output for output in self.outputs]
         initial = [array.copy() for array in memory]
         interpret(self.nest, self.arrays, [number for number, _ in self.scalars])
         expected = [array.copy() for array in memory]
@@ -113,7 +113,8 @@ def assert_same(actual, expected, tolerance, context):
     if actual.dtype.kind in "iub":
         np.testing.assert_array_equal(actual, expected, context)
         return
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=context)
     if not tolerance:

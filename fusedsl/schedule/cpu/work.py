@@ -137,7 +137,7 @@ def _cut_lines(
     """The length of a piece, and the steps in a block."""
     wide = lanes * schedule.unroll
     if profile(body).blocked:
-        most = 2 * BLOCK_STEPS * wide
+        most = BLOCK_STEPS * wide
     elif not schedule.split:
         return extent, 1 << 40
     elif body.reductions:
