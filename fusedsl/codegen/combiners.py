@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import inf
 from typing import Generic, Protocol, TypeVar
 
-from fusedsl.graph.primitives import FLOATS, ITEMSIZE, SCANS, SIGNED
+from fusedsl.graph.primitives import FLOATS, FOLDS, IDENTITIES, ITEMSIZE, SCANS, SIGNED
 from fusedsl.schedule.nest import Body
 
 V = TypeVar("V")
@@ -43,7 +43,7 @@ class Combiner(Generic[V]):
         dtype = self.dtypes[0]
         if self.op in ("min", "max"):
             return (self.emit.constant(type_bounds(dtype)[self.op == "min"], dtype),)
-        return (self.emit.constant({"sum": 0, "prod": 1, "any": False, "all": True}[self.op], dtype),)
+        return (self.emit.constant(IDENTITIES[self.op], dtype),)
 
     def lift(self, *operands: V) -> tuple[V, ...]:
         """The state of one element."""
@@ -53,7 +53,7 @@ class Combiner(Generic[V]):
         return self.merge(state, self.lift(*operands))
 
     def merge(self, left: tuple[V, ...], right: tuple[V, ...]) -> tuple[V, ...]:
-        return (self.emit.apply(_FOLDS[self.op], self.dtypes[0], left[0], right[0]),)
+        return (self.emit.apply(FOLDS[self.op], self.dtypes[0], left[0], right[0]),)
 
     def finish(self, state: tuple[V, ...]) -> V:
         return state[-1]
@@ -110,16 +110,6 @@ class Welford(Combiner[V]):
         weighted_gap = do("multiply", gap, do("multiply", left[0], share))
         deviations = do("fma", weighted_gap, gap, do("add", left[2], right[2]))
         return count, do("fma", gap, share, left[1]), deviations
-
-
-_FOLDS = {
-    "sum": "add",
-    "prod": "multiply",
-    "min": "minimum",
-    "max": "maximum",
-    "any": "bitwise_or",
-    "all": "bitwise_and",
-}
 
 
 def combiner_for(emit: Arithmetic[V], body: Body, at: int) -> Combiner[V]:

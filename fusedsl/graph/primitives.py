@@ -90,5 +90,16 @@ REDUCTIONS: dict[str, tuple[str, ...]] = {
     "argmax": NUMBERS,
 }
 
+# The elementwise primitive that each plain reduction repeats, and the result for no elements.
+FOLDS = {
+    "sum": "add",
+    "prod": "multiply",
+    "min": "minimum",
+    "max": "maximum",
+    "any": "bitwise_or",
+    "all": "bitwise_and",
+}
+IDENTITIES = {"sum": 0, "prod": 1, "any": False, "all": True}
+
 # Inclusive running forms of the reductions named, along the one reduced axis, from index 0 up.
 SCANS: dict[str, str] = {"cumsum": "sum", "cumprod": "prod", "cummin": "min", "cummax": "max"}

@@ -1,0 +1,90 @@
+"""The one node type, and the graph that numbers its values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fusedsl.graph.dtypes import DType
+from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.trees import Structure
+
+VIEWS = ("view", "reshape")
+MOVES = (*VIEWS, "copy", "update", "concatenate", "gather")
+SOURCES = ("input", "constant", "scalar", "iota")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """An array's value. Elementwise primitives broadcast their operands, as in NumPy.
+
+    A reduction or scan has its axes in `attr`, and a reduction drops them. The other ops are:
+
+    input        the program's input number attr[0], after attr[1] writes to its memory
+    constant     0-d; `attr` is the number's repr
+    scalar       0-d; `attr` is an expression that the host evaluates
+    iota         0, 1, 2... as int64
+    view         args[0] through the index map `attr`
+    reshape      args[0] in C order
+    copy         args[0] again; `attr` keeps copies apart
+    update       args[0], with args[1] in place of what the index map `attr` selects
+    concatenate  along axis `attr`
+    gather       args[0], with its leading axes indexed by args[1:], which are in bounds
+    checked      args[0]; if args[1] holds anywhere, the call raises attr = (type, message)
+    complex      from two parts
+    part         the real (`attr` 0) or imaginary (1) part
+    library      the result of the LibraryCall `attr`
+    """
+
+    id: int  # larger than any operand's
+    op: str
+    args: tuple[Node, ...]
+    attr: Any
+    shape: Shape
+    dtype: DType
+    device: str | None  # None: it can be made wherever it is needed
+
+
+class LibraryCall(NamedTuple):
+    """A call of NumPy's own function, between fused segments."""
+
+    function: Any
+    structure: Structure  # of (args, kwargs)
+    leaves: tuple[Any, ...]  # nodes, symbolic numbers and plain values
+
+
+@dataclass(eq=False)
+class Operation:
+    """One of the user's array calls."""
+
+    index: int
+    name: str
+    location: str  # "file:line"
+    variable: str = ""  # what the user assigned its result to
+    call: LibraryCall | None = None  # how NumPy would run it, where it need not be fused
+    results: tuple[Node | None, ...] = ()  # of `call`; None for one that an earlier operation made
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    origins: list[Operation | None] = field(default_factory=list)  # by node id
+    recording: Operation | None = None
+    _numbered: dict[Hashable, Node] = field(default_factory=dict)
+
+    def add(
+        self, op: str, args: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any, device: str | None
+    ) -> Node:
+        """The node with these fields: an old one, if this value was computed before."""
+        # A library call is never shared: its plain arguments might be equal and yet differ.
+        key = op, args, shape, dtype, len(self.nodes) if op == "library" else attr, device
+        node = self._numbered.get(key)
+        if node is None:
+            node = self._numbered[key] = Node(len(self.nodes), op, args, attr, shape, dtype, device)
+            self.nodes.append(node)
+            self.origins.append(self.recording)
+        return node
+
+    def copy(self, node: Node) -> Node:
+        return self.add("copy", (node,), node.shape, node.dtype, len(self.nodes), node.device)

@@ -1,0 +1,65 @@
+"""Writes the small Python functions that run on each call: guards, sizes and launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from fusedsl.graph.symbolic import Expr, in_order
+
+
+class Source:
+    """A function under construction. Objects enter by reference, so no user's text becomes code."""
+
+    def __init__(self, signature: str) -> None:
+        self.lines = [f"def generated({signature}):"]
+        self.indent = "    "
+        self._objects: dict[str, Any] = {}
+        self._names: dict[Expr, str] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def refer(self, value: Any) -> str:
+        if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64):
+            return f"({value!r})"
+        name = f"k{len(self._objects)}"
+        self._objects[name] = value
+        return name
+
+    def number(self, number: Any) -> str:
+        """Code for a number that may be symbolic. The function's inputs are the list `given`."""
+        if type(number) is not Expr:
+            return self.refer(number)
+        names = self._names
+        for expr in in_order([number], names):
+            if expr.op == "given":
+                names[expr] = f"given[{expr.attr}]"
+                continue
+            if expr.op == "polynomial":
+                text = " + ".join(
+                    "*".join([hex(w), *(names[f] for f in factors)]) for factors, w in expr.attr
+                )
+            else:
+                text = f"{self.refer(expr.op)}({', '.join(map(self.number, expr.args))})"
+            names[expr] = f"e{len(names)}"
+            self.line(f"{names[expr]} = {text}")
+        return names[number]
+
+    def numbers(self, numbers: Iterable[Any]) -> str:
+        return "(" + "".join(f"{self.number(number)}, " for number in numbers) + ")"
+
+    def require(self, guards: Mapping[Expr, Any], otherwise: Any = None) -> None:
+        """Return `otherwise` unless every guard holds."""
+        for expr, expected in guards.items():
+            self.line(f"if {self.number(expr)} != {self.refer(expected)}: return {self.refer(otherwise)}")
+
+    def build(self) -> Callable[..., Any]:
+        namespace = dict(self._objects)
+        exec(compile("\n".join(self.lines), "<fusedsl>", "exec"), namespace)
+        return namespace["generated"]  # type: ignore[no-any-return]
+
+    @property
+    def expressions(self) -> Iterable[Expr]:
+        """All that the function evaluates."""
+        return self._names.keys()
