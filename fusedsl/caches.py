@@ -1,0 +1,109 @@
+"""One fused function's traces, programs and launch-ready plans, each kept up to a limit."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fusedsl.graph.program import Program
+from fusedsl.graph.symbolic import exact_key
+from fusedsl.runtime.backend import CompileCounts
+from fusedsl.runtime.executor import Executable, Runner
+from fusedsl.schedule.controls import Controls
+from fusedsl.tracing.sites import Site
+from fusedsl.tracing.trace import Trace
+
+MAX_TRACES = 64
+MAX_PROGRAMS = 64
+
+_lock = threading.RLock()  # held only for a few dictionary operations, so all functions share it
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    traces: int
+    compiles: int
+    disk_hits: int
+    evictions: int
+    currsize: int
+
+
+class Entry:
+    """A launch-ready plan. It has a trace if calls can reach it without running the body."""
+
+    __slots__ = ("key", "run", "steering", "trace", "used")
+
+    def __init__(self, key: Hashable, run: Runner, steering: dict[int, Any], trace: Trace | None) -> None:
+        self.key, self.run, self.trace = key, run, trace
+        self.steering = [(slot, exact_key(value)) for slot, value in steering.items()]
+        self.used = 0
+
+    def is_steered_by(self, inputs: Sequence[Any]) -> bool:
+        return all(exact_key(inputs[slot]) == value for slot, value in self.steering)
+
+
+class Caches:
+    """Readers take no lock: what they iterate over is replaced, never changed."""
+
+    def __init__(self, size: int, controls: Controls) -> None:
+        self.size, self.controls = size, controls
+        self.entries: dict[Hashable, tuple[Entry, ...]] = {}
+        self.traces: tuple[tuple[Hashable, Trace, Executable], ...] = ()
+        self.literals: dict[tuple[Site, int], Any] = {}
+        self.counts = CompileCounts()
+        self.clock: Callable[[], int] = itertools.count(1).__next__
+        self.hits = self.misses = self.body_runs = self.evictions = 0
+        self._all: set[Entry] = set()
+        self._programs: dict[Hashable, Executable] = {}
+
+    def info(self) -> CacheInfo:
+        compiled = self.counts.compiles, self.counts.disk_hits
+        return CacheInfo(self.hits, self.misses, self.body_runs, *compiled, self.evictions, len(self._all))
+
+    def add(self, entry: Entry) -> None:
+        with _lock:
+            entry.used = self.clock()
+            self.entries[entry.key] = (entry, *self.entries.get(entry.key, ()))
+            self._all.add(entry)
+            if len(self._all) > self.size:
+                self._evict(min(self._all, key=lambda each: each.used))
+
+    def _evict(self, entry: Entry) -> None:
+        self._all.remove(entry)
+        self.evictions += 1
+        if rest := tuple(each for each in self.entries[entry.key] if each is not entry):
+            self.entries[entry.key] = rest
+        else:
+            del self.entries[entry.key]
+
+    def add_trace(self, kinds: Hashable, trace: Trace) -> Executable:
+        executable = self.executable(trace.program)
+        with _lock:
+            for _, dropped, _ in self.traces[MAX_TRACES - 1 :]:
+                for entry in [each for each in self._all if each.trace is dropped]:
+                    self._evict(entry)
+            self.traces = ((kinds, trace, executable), *self.traces[: MAX_TRACES - 1])
+        return executable
+
+    def executable(self, program: Program) -> Executable:
+        """The same one for all programs of the same structure."""
+        key = program.key
+        with _lock:
+            found = self._programs.pop(key, None) or Executable(program, self.controls)
+            self._programs[key] = found
+            if len(self._programs) > MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        return found

@@ -1,0 +1,206 @@
+"""The `fuse` decorator, and the way of one call through the caches."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+
+import numpy as np
+
+from fusedsl import plain
+from fusedsl.caches import CacheInfo, Caches, Entry
+from fusedsl.graph.trees import Structure, flatten
+from fusedsl.hosts import NoValues, Planning, Running
+from fusedsl.misses import explain_miss
+from fusedsl.options import Options, OptionValues
+from fusedsl.plan import Plan
+from fusedsl.runtime.arrays import Spec
+from fusedsl.runtime.executor import Executable
+from fusedsl.tracing.arguments import converted, trace_key
+from fusedsl.tracing.purity import Inlined
+from fusedsl.tracing.trace import Finished, Trace, run_body
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ndarray = np.ndarray
+
+
+class FusedFunction(Inlined, Generic[P, R]):
+    """A function that `fuse` has wrapped. Call it as you would the original."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R], values: OptionValues) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"fuse takes a function, and options by keyword; it got a {type(function).__name__}"
+            )
+        if isinstance(function, FusedFunction):
+            function, values = function.__wrapped__, function._values | values
+        named = getattr(function, "func", function) if isinstance(function, functools.partial) else function
+        functools.update_wrapper(self, named, updated=())
+        self.__wrapped__ = function
+        self._values, self._options = values, Options.checked(values)
+        self._is_disabled = os.environ.get("FUSEDSL_DISABLE", "0") not in ("", "0")
+        self.cache_clear()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # This is the cost of every call, so positional arrays and numbers skip the general walk.
+        leaves: Sequence[Any] = args
+        inputs, parts = [], []
+        for leaf in args:
+            kind = type(leaf)
+            if kind is _ndarray:
+                part: Any = (leaf.shape, leaf.strides, leaf.dtype)  # type: ignore[attr-defined]
+            elif kind is float or kind is int:
+                part = kind
+            else:
+                leaf, part = converted(leaf)
+                if part is None:
+                    break
+            inputs.append(leaf)
+            parts.append(part)
+        if kwargs or len(parts) < len(args):
+            structure, leaves, inputs, parts = _taken_apart(args, kwargs)
+            parts.append(structure)
+        key, caches = tuple(parts), self._caches
+        for entry in caches.entries.get(key, ()):
+            trace: Trace = entry.trace  # type: ignore[assignment]
+            if trace.admit(inputs) is None and (not entry.steering or entry.is_steered_by(inputs)):
+                caches.hits += 1
+                entry.used = caches.clock()
+                return trace.make_outputs(leaves, inputs, entry.run(inputs))  # type: ignore[no-any-return]
+            del inputs[len(leaves) :]
+        return self._miss(key, args, kwargs)  # type: ignore[no-any-return]
+
+    def _miss(self, key: Hashable, args: Any, kwargs: Any) -> Any:
+        structure, leaves, inputs, _ = _taken_apart(args, kwargs)
+        if any(type(leaf) is Spec for leaf in leaves):
+            raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
+        if self._is_disabled or plain.obstacle(inputs):
+            return plain.run(self.__wrapped__, args, kwargs, self._options.strict and not self._is_disabled)
+        caches = self._caches
+        caches.misses += 1
+        host = Running(self._options, caches)
+        found = self._traced(args, kwargs, structure, leaves, inputs, host)
+        if isinstance(found, Finished):
+            self.last_miss = f"the Python body runs on every call: {found.obstacle}"
+            return found.result
+        trace, executable = found
+        entry: Entry = host.entry(key, executable, inputs, trace)
+        return trace.make_outputs(leaves, inputs, entry.run(inputs))
+
+    def _traced(
+        self,
+        args: Any,
+        kwargs: Any,
+        structure: Structure,
+        leaves: Sequence[Any],
+        inputs: list[Any],
+        host: Running,
+    ) -> tuple[Trace, Executable] | Finished:
+        """A trace that serves this call, with `inputs` extended to its program's."""
+        caches, is_call = self._caches, not isinstance(host, Planning)
+        kinds = structure, *map(trace_key, inputs)
+        for known, trace, executable in caches.traces:
+            if known == kinds and trace.admit(inputs) is None and trace.fits(inputs):
+                if is_call:
+                    self.last_miss = "these shapes, strides or sizes had no plan yet; the trace was reused"
+                return trace, executable
+            del inputs[len(leaves) :]
+        if is_call:
+            self.last_miss = explain_miss(caches.traces, kinds, inputs)
+        caches.body_runs += 1
+        outcome = run_body(
+            self.__wrapped__, (args, kwargs), structure, leaves, inputs, host, keeps_effects=is_call
+        )
+        return outcome if isinstance(outcome, Finished) else (outcome, caches.add_trace(kinds, outcome))
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these arrays or specs would do. It changes no argument."""
+        structure, leaves, inputs, _ = _taken_apart(args, kwargs)
+        name = getattr(self, "__name__", type(self.__wrapped__).__name__)
+        if obstacle := plain.obstacle(inputs):
+            return plain.plan(name, obstacle)
+        host = Planning(self._options, self._caches, inputs)
+        try:
+            found = self._traced(args, kwargs, structure, leaves, inputs, host)
+        except NoValues:
+            return Plan(name, host.segments, complete=False, reruns_body="its graph breaks")
+        if isinstance(found, Finished):
+            return Plan(name, host.segments, reruns_body=found.obstacle)
+        host.describe(found[1], inputs)
+        host.require_all_overrides_used(len(host.segments))
+        return Plan(name, host.segments)
+
+    def with_options(self, **options: Unpack[OptionValues]) -> FusedFunction[P, R]:
+        """A copy with these options changed, and empty caches."""
+        return FusedFunction(self, options)
+
+    def cache_info(self) -> CacheInfo:
+        return self._caches.info()
+
+    def cache_clear(self) -> None:
+        """Forget this function's traces and plans, and zero its counters. Compiled kernels stay."""
+        self._caches = Caches(self._options.cache_size, self._options.controls)
+        self.last_miss: str | None = None
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else FusedMethod(self, instance)
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (FusedFunction, (self.__wrapped__, self._values))
+
+    def __repr__(self) -> str:
+        return f"<fused {self.__wrapped__!r}>"
+
+
+class FusedMethod(Inlined):
+    """A fused function bound to an instance, whose `plan` is bound too."""
+
+    def __init__(self, function: FusedFunction[..., Any], instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+        self.__wrapped__ = MethodType(function.__wrapped__, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        return self.__func__.plan(self.__self__, *args, **kwargs)
+
+    def with_options(self, **options: Unpack[OptionValues]) -> FusedMethod:
+        return FusedMethod(self.__func__.with_options(**options), self.__self__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__func__"), name)
+
+
+def _taken_apart(args: Any, kwargs: Any) -> tuple[Structure, list[Any], list[Any], list[Hashable]]:
+    """The call's structure, its leaves, those as a program takes them, and their parts of a plan's key."""
+    leaves: list[Any] = []
+    structure = flatten((args, kwargs), leaves)
+    pairs = [converted(leaf) for leaf in leaves]
+    return structure, leaves, [leaf for leaf, _ in pairs], [part for _, part in pairs]
+
+
+@overload
+def fuse(function: Callable[P, R], /, **options: Unpack[OptionValues]) -> FusedFunction[P, R]: ...
+@overload
+def fuse(**options: Unpack[OptionValues]) -> Callable[[Callable[P, R]], FusedFunction[P, R]]: ...
+
+
+def fuse(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
+    """Make a NumPy function run as fused kernels, on the device that its arguments live on."""
+    if function is None:
+        Options.checked(options)
+        return functools.partial(FusedFunction, values=options)
+    return FusedFunction(function, options)

@@ -1,0 +1,123 @@
+"""What a trace does with the programs that it records: run them, or only describe them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.caches import Caches, Entry
+from fusedsl.errors import FusionError
+from fusedsl.graph.program import Program
+from fusedsl.options import Options
+from fusedsl.plan import Segment, segment_of_break, segments_of
+from fusedsl.runtime.arrays import Spec, signature_of
+from fusedsl.runtime.executor import Executable, Measured, Scheduled
+from fusedsl.schedule.steps import LibraryStep
+from fusedsl.tracing.session import Break
+from fusedsl.tracing.trace import Trace
+
+
+class Running:
+    """Serves one call."""
+
+    def __init__(self, options: Options, caches: Caches) -> None:
+        self.options, self.caches, self.literals = options, caches, caches.literals
+        self.fastmath, self.keeps_calls = options.controls.fastmath, options.controls.can_exclude
+        self.segment_count = 0  # so far in this call: `schedule=` counts across graph breaks
+        self.arch: str | None = None
+
+    def schedule(self, executable: Executable, inputs: Sequence[Any]) -> tuple[Measured, list[Scheduled]]:
+        measured = executable.measure(inputs)
+        template = measured.template
+        for step in template.segments if self.options.strict else ():
+            if isinstance(step, LibraryStep):
+                raise FusionError(f"strict=True, but {step.reason.text}, at {step.operation.location}")
+        overrides = {index - self.segment_count: each for index, each in self.options.schedule.items()}
+        return measured, template.schedule(inputs, measured.sizes, overrides, self.arch)
+
+    def entry(
+        self, key: Hashable, executable: Executable, inputs: Sequence[Any], trace: Trace | None
+    ) -> Entry:
+        (template, _, fixed), scheduled = self.schedule(executable, inputs)
+        if trace:
+            self.require_all_overrides_used(len(template.segments))
+        run = template.bind(scheduled, fixed, self.caches.counts)
+        entry = Entry(key, run, {slot: inputs[slot] for slot in template.steering}, trace)
+        self.caches.add(entry)
+        return entry
+
+    def require_all_overrides_used(self, segments: int) -> None:
+        for index in self.options.schedule:
+            if index >= segments:
+                raise FusionError(f"schedule= names segment {index}, but the plan has only {segments}")
+
+    def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
+        executable = self.caches.executable(program)
+        place = self.segment_count if self.options.schedule else 0
+        key = executable, place, *(signature_of(inputs[slot]) for slot in program.arrays)
+        found = (entry for entry in self.caches.entries.get(key, ()) if entry.is_steered_by(inputs))
+        entry = next(found, None) or self.entry(key, executable, inputs, None)
+        entry.used = self.caches.clock()
+        if self.options.schedule:
+            self.segment_count += len(executable.measure(inputs).template.segments)
+        return entry.run(inputs)
+
+    def note_break(self, event: Break) -> None:
+        self.segment_count += 1
+
+    def allow_break(self, event: Break) -> None:
+        if self.options.strict:
+            raise FusionError(f"strict=True, but the graph breaks at {event.location}: {event.cause}")
+
+    def workable(self, array: Any) -> Any:
+        return array
+
+
+class NoValues(BaseException):
+    """Stops a plan for specs at a graph break. The body's own handlers must not catch it."""
+
+
+class Planning(Running):
+    """Serves one `plan`. It runs only what the rest of the body needs, and on copies."""
+
+    def __init__(self, options: Options, caches: Caches, leaves: Sequence[Any]) -> None:
+        super().__init__(options, caches)
+        self.segments: list[Segment] = []
+        self.has_values = not any(type(leaf) is Spec for leaf in leaves)
+        self.arch = next((leaf.arch for leaf in leaves if type(leaf) is Spec and leaf.arch), None)
+
+    def describe(self, executable: Executable, inputs: Sequence[Any]) -> None:
+        measured, scheduled = self.schedule(executable, inputs)
+        self.segments += segments_of(measured.template, scheduled, inputs)
+
+    def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
+        self.segment_count = len(self.segments)
+        self.describe(self.caches.executable(program), inputs)
+        if last:
+            return ()
+        if not self.has_values:
+            raise NoValues
+        return super().run(program, inputs)
+
+    def note_break(self, event: Break) -> None:
+        self.segments.append(segment_of_break(event))
+        if not self.has_values:
+            raise NoValues
+
+    def workable(self, array: Any) -> Any:
+        if type(array) is Spec:
+            return array
+        if type(array) is np.ndarray:
+            low, high = np.lib.array_utils.byte_bounds(array)
+            copy: Any = np.ndarray(
+                array.shape,
+                array.dtype,
+                np.empty(high - low, np.uint8),
+                array.ctypes.data - low,
+                array.strides,
+            )
+            copy[...] = array
+            return copy
+        return array.copy()

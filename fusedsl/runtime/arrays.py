@@ -1,0 +1,102 @@
+"""What fusedsl needs to know of an array, be it an ndarray, a DeviceArray or a spec."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+from fusedsl.graph.dtypes import DType, is_fusable, part_of
+from fusedsl.graph.views import dense_strides
+from fusedsl.runtime.cuda.array import DeviceArray
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An array's description, with no data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    device: str
+    arch: str | None
+    is_leaf: ClassVar[bool] = True  # not a container of arguments, though a dataclass
+
+
+def spec(
+    shape: int | Sequence[int],
+    dtype: npt.DTypeLike,
+    device: str = "cpu",
+    *,
+    strides: Sequence[int] | None = None,
+    arch: str | None = None,
+) -> Spec:
+    """Describe an array for `plan`. `strides` are in bytes, and `arch` is a GPU's, such as "sm_80"."""
+    extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    kind = np.dtype(dtype)
+    if min(extents, default=0) < 0:
+        raise ValueError(f"negative dimensions are not allowed: {extents}")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
+    if arch is not None and (device == "cpu" or not re.fullmatch(r"sm_\d{2,3}", arch)):
+        raise ValueError(f'arch goes with device="cuda" and looks like "sm_90", not {arch!r}')
+    steps: Any = dense_strides(extents, None, kind.itemsize) if strides is None else strides
+    if len(steps) != len(extents):
+        raise ValueError(f"strides {tuple(steps)} do not match the shape {extents}")
+    result = Spec(
+        extents, tuple(map(operator.index, steps)), kind, "cuda:0" if device == "cuda" else device, arch
+    )
+    if not is_traceable(result):
+        raise TypeError(f"fusedsl does not fuse arrays of type {kind} with strides {result.strides}")
+    return result
+
+
+ARRAY_TYPES = (np.ndarray, DeviceArray, Spec)
+
+
+def is_traceable(array: Any) -> bool:
+    if type(array) not in ARRAY_TYPES or not is_fusable(array.dtype):
+        return False
+    itemsize = part_of(array.dtype).itemsize
+    return not any(stride % itemsize for stride in array.strides)
+
+
+def signature_of(array: Any) -> Hashable:
+    """All of an array that a plan depends on."""
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype
+    return array.shape, array.strides, array.dtype, array.device, alignment_of(array)
+
+
+def alignment_of(array: Any) -> int:
+    if type(array) is DeviceArray:
+        address = array.pointer | 16
+        return int(address & -address)
+    return 1 if array.device == "cpu" else 16
+
+
+def is_writeable(array: Any) -> bool:
+    return bool(
+        array.flags.writeable if type(array) is np.ndarray else type(array) is Spec or array.writeable
+    )
+
+
+def may_overlap(a: Any, b: Any) -> bool:
+    if type(a) is not type(b) or type(a) is Spec:
+        return False
+    if type(a) is np.ndarray:
+        return np.may_share_memory(a, b)
+    (a_low, a_high), (b_low, b_high) = _byte_range(a), _byte_range(b)
+    return a_low < b_high and b_low < a_high
+
+
+def _byte_range(array: DeviceArray) -> tuple[int, int]:
+    low, high = array.pointer, array.pointer + array.dtype.itemsize
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        low, high = low + min(0, stride * (extent - 1)), high + max(0, stride * (extent - 1))
+    return (0, 0) if 0 in array.shape else (low, high)

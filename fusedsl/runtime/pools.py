@@ -1,0 +1,10 @@
+"""The memory pools of all devices, taken together."""
+
+
+def empty_pools() -> None:
+    """Give back the host and device memory that is pooled and not in use."""
+    from fusedsl.runtime.cpu import pool as host_pool
+    from fusedsl.runtime.cuda import pool as device_pool
+
+    host_pool.empty_pool()
+    device_pool.empty_pool()

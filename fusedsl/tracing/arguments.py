@@ -1,0 +1,85 @@
+"""Sorts a call's arguments into arrays, numbers and the rest, and says what plans depend on."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.symbolic import exact_key
+from fusedsl.graph.trees import Structure, is_container
+from fusedsl.runtime.arrays import ARRAY_TYPES, signature_of
+from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
+from fusedsl.tracing import purity
+from fusedsl.tracing.numbers import is_number
+from fusedsl.tracing.sites import identifier
+
+
+def is_symbolic(leaf: Any) -> bool:
+    """Whether one trace serves all values of this argument."""
+    return type(leaf) in (int, float, complex) or (
+        isinstance(leaf, np.generic) and is_number(leaf) and leaf.dtype != bool
+    )
+
+
+def converted(leaf: Any) -> tuple[Any, Hashable]:
+    """A leaf as a program takes it, and its part of a plan's key, which a container lacks."""
+    kind: type = type(leaf)
+    if kind not in ARRAY_TYPES:
+        if is_container(kind):
+            return leaf, None
+        if kind.__module__.startswith("fusedsl.tracing"):  # a stand-in, from a trace that this call joins
+            return leaf, kind
+        if leaf is None or is_symbolic(leaf):
+            return leaf, kind
+        if not is_device_array(leaf):
+            return leaf, (kind, exact_key(leaf)) if purity.is_value(leaf) else kind
+        leaf = as_device_array(leaf)
+    return leaf, signature_of(leaf)
+
+
+def trace_key(leaf: Any) -> Hashable:
+    """The part of a converted leaf that a trace depends on, whatever its guards say."""
+    return (len(leaf.shape), leaf.dtype, leaf.device) if type(leaf) in ARRAY_TYPES else converted(leaf)[1]
+
+
+def default_device(leaves: Sequence[Any]) -> str:
+    """Where to make what depends on no argument: the arguments' device, if they agree on one."""
+    devices = {x.device for x in leaves if type(x) in ARRAY_TYPES and (x.shape or x.device != "cpu")}
+    return str(devices.pop()) if len(devices) == 1 else "cpu"
+
+
+def leaf_names(function: Callable[..., Any], structure: Structure) -> list[str]:
+    """A name for each leaf of (args, kwargs), from the function's parameters and the keys above it."""
+    assert structure and structure[3][0] and structure[3][1]
+    positional, (_, keywords, _, by_keyword) = structure[3][0][3], structure[3][1]
+    parameters = _positional_names(function)
+    names: list[str] = []
+
+    def visit(part: Structure, name: str) -> None:
+        if part is None:
+            names.append(identifier(name) or "argument")
+            return
+        for key, child in zip(
+            part[1] or getattr(part[0], "_fields", range(len(part[3]))), part[3], strict=True
+        ):
+            visit(child, f"{name}_{key}")
+
+    for at, part in enumerate(positional):
+        visit(part, parameters[at] if at < len(parameters) else f"arg{at}")
+    for name, part in zip(keywords, by_keyword, strict=True):
+        visit(part, name)
+    return names
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    skipped = 0
+    while isinstance(function, functools.partial) or inspect.ismethod(function):
+        is_partial = isinstance(function, functools.partial)
+        skipped += len(function.args) if is_partial else 1  # type: ignore[union-attr]
+        function = function.func if is_partial else function.__func__  # type: ignore[union-attr]
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return list(code.co_varnames[skipped : code.co_argcount]) if code else []

@@ -1,0 +1,174 @@
+"""Graph breaks: runs what was recorded, then hands real arrays to code that needs them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.node import Operation
+from fusedsl.graph.trees import leaves_of, map_leaves
+from fusedsl.runtime.arrays import is_traceable, may_overlap
+from fusedsl.runtime.backend import backend_for
+from fusedsl.runtime.library import call_on
+from fusedsl.tracing.arrays import as_array, constant_array, current, read, write
+from fusedsl.tracing.numbers import force
+from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.rules import MUTATORS
+from fusedsl.tracing.session import Break, Session, active
+from fusedsl.tracing.sites import current_site
+from fusedsl.tracing.storage import view_of
+
+
+def are_known(operands: Iterable[Any]) -> bool:
+    return all(type(each) is Proxy and each._storage.known is not None for each in operands if is_proxy(each))
+
+
+def _through_steps(proxy: Proxy, base: Any, value_of: Callable[[Any], Any]) -> Any:
+    array = view_of(base, [step.evaluated(value_of) for step in proxy._steps])
+    if type(array) is np.ndarray and not proxy._writeable:
+        array.flags.writeable = False
+    return array[()] if proxy._is_scalar and type(array) is np.ndarray else array
+
+
+def _known(leaf: Any) -> Any:
+    return (
+        _through_steps(leaf, leaf._storage.known, leaf._session.facts.force)
+        if is_proxy(leaf)
+        else force(leaf)
+    )
+
+
+def _real(leaf: Any) -> Any:
+    return _through_steps(leaf, leaf._storage.real, int) if is_proxy(leaf) else force(leaf)
+
+
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call with no session active, so that the NumPy functions that we replace act as themselves."""
+    token = active.set(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        active.reset(token)
+
+
+def call_on_known(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_leaves(_known, (args, kwargs))
+    with np.errstate(all="ignore"):
+        return untraced(function, *args, **kwargs)
+
+
+def as_given(leaf: Any) -> Any:
+    """A real array that entered mid-trace comes back as itself, as from `out=`."""
+    is_whole = (
+        type(leaf) is Proxy and not leaf._steps and leaf._storage.exposed and leaf._storage.name == "array"
+    )
+    return leaf._storage.original if is_whole and leaf._storage.original is not None else leaf
+
+
+def real_values(proxy: Proxy, *, exposing: bool) -> Any:
+    """The values on the host. Memory that is exposed may be kept and changed by whoever gets it."""
+    session, storage = proxy._session, proxy._storage
+    if storage.known is not None and not exposing:
+        return _known(proxy).copy()
+    cause = "an array goes to code that cannot be traced" if exposing else "Python needs a computed value"
+    session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
+    values = _real(proxy)
+    if storage.real.device != "cpu":
+        values = backend_for(storage.real.device).download(values)
+        values.flags.writeable = False  # a write to this copy would be lost
+        return values[()] if proxy._is_scalar else values
+    if exposing and not proxy._is_scalar:
+        _expose(session, storage.real)
+    return values
+
+
+def _expose(session: Session, array: Any) -> None:
+    for storage in list(session.storages):
+        if storage.real is not None and may_overlap(storage.real, array):
+            storage.exposed, storage.known = True, None
+
+
+def run_by_numpy(
+    operation: Operation, cause: str, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    session = current()
+    operands = leaves_of((args, kwargs))
+    proxies = [each for each in operands if is_proxy(each)]
+    mutates = function in MUTATORS or _has_out(function, args, kwargs)
+    is_numpys = getattr(function, "__module__", "numpy").startswith(("numpy", "_operator", "fusedsl"))
+    calls_back = any(callable(each) and not isinstance(each, type) for each in operands)
+    if are_known(operands) and not mutates and is_numpys and not calls_back and function not in _EFFECTS:
+        result = call_on_known(function, args, kwargs)
+        bases = [proxy._storage.known for proxy in proxies]
+        if not any(may_overlap(each, base) for each in leaves_of(result) for base in bases):
+            return map_leaves(lambda each: constant_array(each) if is_traceable(each) else each, result)
+    session.graph.recording = operation
+    try:
+        device = session.common_device([session.contents(proxy._storage) for proxy in proxies])
+    finally:
+        session.graph.recording = None
+    device = device or session.default_device
+    session.flush(Break(operation.name, operation.index, operation.location, cause, device))
+    real = {id(proxy): _real(proxy) for proxy in proxies}
+    for proxy in proxies:
+        proxy._storage.known = None
+    if device == "cpu" or mutates or calls_back:
+        on_host = {key: _on_host(array) for key, array in real.items()}
+        host_args, host_kwargs = map_leaves(lambda leaf: on_host.get(id(leaf), force(leaf)), (args, kwargs))
+        result = untraced(function, *host_args, **host_kwargs)
+        if mutates:
+            _write_back(
+                [proxy for proxy in proxies if on_host[id(proxy)] is not real[id(proxy)]], on_host, real
+            )
+        real = on_host
+    else:
+        real_args, real_kwargs = map_leaves(lambda leaf: real.get(id(leaf), force(leaf)), (args, kwargs))
+        result = untraced(call_on, device, function, real_args, real_kwargs, operation.name)
+    owners = {id(real[id(proxy)]): proxy for proxy in proxies}
+    if any(_may_hold_memory(each) for each in leaves_of(result)):
+        for proxy in proxies:
+            _expose(session, proxy._storage.real)
+
+    def adopt(leaf: Any) -> Any:
+        if id(leaf) in owners:
+            return owners[id(leaf)]
+        if not is_traceable(leaf):
+            return leaf
+        if leaf.device != device:
+            leaf = backend_for(device).upload(leaf)
+        exposed = any(p._storage.exposed and may_overlap(p._storage.real, leaf) for p in proxies)
+        return Proxy(session, session.mirror(leaf, exposed=exposed, name="result"))
+
+    return map_leaves(adopt, result)
+
+
+_EFFECTS = (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string, np.array_repr, np.array_str)
+
+
+def _on_host(array: Any) -> Any:
+    return array if array.device == "cpu" else backend_for(array.device).download(array)
+
+
+def _may_hold_memory(result: Any) -> bool:
+    """Such as a view of a type that we do not trace, or an iterator."""
+    return not (is_traceable(result) or result is None or isinstance(result, np.generic | int | float | str))
+
+
+def _write_back(proxies: list[Proxy], on_host: dict[int, Any], real: dict[int, Any]) -> None:
+    changed = [p for p in proxies if on_host[id(p)].tobytes() != _on_host(real[id(p)]).tobytes()]
+    for proxy in changed:
+        write(proxy, read(as_array(on_host[id(proxy)])))
+        proxy._session.settle_writes()
+
+
+def _has_out(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    if kwargs.get("out") is not None or kwargs.get("overwrite_input") or kwargs.get("copy") is False:
+        return True
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # a C function
+        return False
+    return "out" in names[: len(args)] and args[names.index("out")] is not None

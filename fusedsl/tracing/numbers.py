@@ -1,0 +1,194 @@
+"""Stands in for a size or a number argument, so that one trace serves all its values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusedsl.graph.symbolic import Expr, Size, call
+
+if TYPE_CHECKING:
+    from fusedsl.tracing.session import Session
+
+PYTHON_NUMBERS = (int, float, complex)
+_EXACT_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
+
+
+def is_number(value: Any) -> bool:
+    """A Python or NumPy scalar, or a stand-in for one."""
+    kind = type(value)
+    return kind is SymbolicNumber or issubclass(
+        kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars())
+    )
+
+
+def _other_scalars() -> type:
+    return np.sctypeDict.get("bfloat16", np.number)
+
+
+class SymbolicNumber:
+    """It is no subclass of int or float, whose values C code would read unseen."""
+
+    __slots__ = ("_expr", "_facts", "_session", "_value")
+
+    def __init__(self, session: Session, expr: Expr, value: Any) -> None:
+        self._session, self._facts, self._expr, self._value = session, session.facts, expr, value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self._value, name):
+            raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+        return getattr(self._value if name in ("dtype", "shape", "ndim", "size") else force(self), name)
+
+    def __bool__(self) -> bool:
+        return bool(compute(operator.truth, self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(force(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        if function is ufunc and not kwargs and all(map(is_number, inputs)):
+            return compute(ufunc, *inputs)
+        return self._session.dispatch(function, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not kwargs and all(map(is_number, args)) and is_number(function(*map(peek, args))):
+            return compute(function, *args)
+        return self._session.dispatch(function, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(self._value), (force(self),)
+
+    if TYPE_CHECKING:  # the operators are set below
+
+        def __index__(self) -> int: ...
+
+
+def peek(value: Any) -> Any:
+    """This call's value, with no guard."""
+    return value._value if type(value) is SymbolicNumber else value
+
+
+def symbolic(value: Any) -> Any:
+    """The expression behind a stand-in. One from before a graph break is just its value."""
+    if type(value) is not SymbolicNumber:
+        return value
+    return value._expr if value._facts is value._session.facts else value._value
+
+
+def force(value: Any) -> Any:
+    """The value, which later calls must repeat to reuse the trace."""
+    return value._facts.force(value._expr) if type(value) is SymbolicNumber else value
+
+
+def stand_in(session: Session, number: Any) -> Any:
+    return SymbolicNumber(session, number, session.facts.peek(number)) if type(number) is Expr else number
+
+
+def as_size(value: Any) -> Size:
+    if type(value) is not SymbolicNumber:
+        return operator.index(value)
+    operator.index(value._value)
+    size: Size = symbolic(value) if type(value._value) is int else call(operator.index, symbolic(value))
+    return size
+
+
+def compute(function: Callable[..., Any], *operands: Any) -> Any:
+    """Apply a pure function. A number stays symbolic, and any other answer becomes a guard."""
+    value = function(*map(peek, operands))
+    exprs = [symbolic(operand) for operand in operands]
+    sessions = [operand._session for operand, e in zip(operands, exprs, strict=True) if type(e) is Expr]
+    if not sessions:
+        return value
+    session = sessions[0]
+    if function in _EXACT_ON_SIZES and all(type(peek(operand)) is int for operand in operands):
+        return stand_in(session, function(*exprs))
+    if not is_number(value) and not isinstance(value, tuple):
+        return function(*map(force, operands))
+    expr = call(function, *exprs)
+    if isinstance(value, tuple):
+        return tuple(stand_in(session, call(operator.getitem, expr, at)) for at in range(len(value)))
+    if isinstance(value, bool | np.bool_):
+        session.facts.force(call(bool, expr))
+        return value
+    if not isinstance(function, np.ufunc) and function not in (
+        float,
+        math.sqrt,
+        operator.mul,
+        operator.truediv,
+    ):
+        session.facts.force(call(type, expr))  # 2 ** n is a float for n < 0, and max() may give either side
+    return SymbolicNumber(session, expr, value)
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, keeping symbolic numbers symbolic."""
+
+    def on_numbers(*args: Any, **kwargs: Any) -> Any:
+        return (
+            compute(function, *args)
+            if not kwargs and all(map(is_number, args))
+            else function(*args, **kwargs)
+        )
+
+    return on_numbers
+
+
+def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: SymbolicNumber, other: Any) -> Any:
+        if type(other) in (list, tuple, str):  # repetition, or a comparison that is simply false
+            return function(other, force(self)) if reflected else function(force(self), other)
+        if not is_number(other):
+            return NotImplemented
+        return compute(function, other, self) if reflected else compute(function, self, other)
+
+    return method
+
+
+def _define_operators() -> None:
+    methods: dict[str, Callable[..., Any]] = {}
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "divmod",
+        "lshift",
+        "rshift",
+        "and",
+        "or",
+        "xor",
+    ]:
+        function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+        methods[name], methods["r" + name] = _binary(function, False), _binary(function, True)
+    for name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+        methods[name] = _binary(getattr(operator, name), False)
+    unary: tuple[Any, ...] = (
+        operator.neg,
+        operator.pos,
+        abs,
+        operator.invert,
+        round,
+        math.floor,
+        math.ceil,
+        math.trunc,
+    )
+    methods |= {function.__name__: lifted(function) for function in unary}
+    forcing: tuple[Any, ...] = (operator.index, int, float, complex, hash, repr, str, format)
+    methods |= {f.__name__: lambda self, *rest, f=f: f(force(self), *rest) for f in forcing}
+    for name, method in methods.items():
+        setattr(SymbolicNumber, f"__{name}__", method)
+
+
+_define_operators()

@@ -1,0 +1,180 @@
+"""Elementwise NumPy functions that are no ufuncs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.dtypes import BOOL, is_float, part_of
+from fusedsl.tracing.arrays import as_array, common_order, fresh, read, term_of
+from fusedsl.tracing.numbers import compute, is_number, peek
+from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, rule, sample
+from fusedsl.tracing.rules.ufuncs import as_operand
+from fusedsl.tracing.session import NotFusable
+
+
+def _common_type(*operands: Any) -> Any:
+    return fusable(np.result_type(*map(sample, operands)))
+
+
+@rule(np.where)
+def where(condition: Any, x: Any, y: Any) -> Any:
+    test, choices = as_array(condition), [as_operand(x), as_operand(y)]
+    # NumPy's own answer, since its versions differ on whether a Python integer may wrap here.
+    dtype = fusable(np.where(True, *map(sample, choices)).dtype)
+    wraps = dtype.kind in "iu"
+    terms = [term_of(as_array(each) if wraps else each, dtype) for each in choices]
+    result = read(test).cast(BOOL).where(*terms)
+    return fresh(result, common_order([test, *choices], len(result.node.shape)))
+
+
+@rule(np.clip)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    array = as_array(a)
+    low, high = (
+        as_operand(x) if x is not None else x
+        for x in (min if a_min is None else a_min, max if a_max is None else a_max)
+    )
+    with np.errstate(all="ignore"):
+        dtype = fusable(np.clip(sample(array), sample(low), sample(high)).dtype)
+    if array.dtype.kind in "iu":  # a Python integer past the type's range clips nothing
+        limits = np.iinfo(array.dtype)
+        low = None if type(peek(low)) is int and low <= limits.min else low
+        high = None if type(peek(high)) is int and high >= limits.max else high
+    result = array.astype(dtype)
+    # Between scalar bounds, NumPy keeps the sign of a zero that equals one of them.
+    keeps_ties = low is not None and high is not None and not np.ndim(low) and not np.ndim(high)
+    for bound, limit in ((low, np.maximum), (high, np.minimum)):
+        if bound is not None:
+            result = limit(bound, result, dtype=dtype) if keeps_ties else limit(result, bound, dtype=dtype)
+    if out is not None and is_proxy(out) and np.can_cast(dtype, out.dtype, "same_kind"):
+        result = result.astype(out.dtype)
+    return deliver(result if result.ndim else result[()], out)
+
+
+@rule(np.round, np.around)
+def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    array, digits = as_array(a), integer(decimals)
+    if array.dtype.kind == "c":
+        parts = read(round_(array.real, digits)).plus_imaginary(read(round_(array.imag, digits)))
+        return deliver(fresh(parts, array._order, scalar=True), out)
+    dtype = np.round(sample(array), peek(digits)).dtype
+    if array.dtype.kind in "iu" and digits >= 0:
+        return deliver(array.astype(dtype), out)
+    if digits == 0:
+        return deliver(np.rint(array), out)
+    scale = compute(_power_of_ten, abs(digits))
+    rounded = np.rint(array * scale) / scale if digits > 0 else np.rint(array / scale) * scale
+    return deliver(rounded.astype(dtype), out)
+
+
+def _power_of_ten(exponent: int) -> float:
+    """By repeated multiplication, as NumPy has it."""
+    return math.prod([10.0] * min(exponent, 400))
+
+
+RULES[np.fix] = lambda x: np.trunc(x)
+RULES[np.isposinf] = lambda x: np.isinf(x) & ~np.signbit(x)
+RULES[np.isneginf] = lambda x: np.isinf(x) & np.signbit(x)
+RULES[np.isreal] = lambda x: np.imag(x) == 0
+RULES[np.iscomplex] = lambda x: np.imag(x) != 0
+
+
+@rule(np.angle)
+def angle(z: Any, deg: bool = False) -> Any:
+    radians = np.arctan2(z.imag, z.real) if z.dtype.kind == "c" else np.arctan2(0, z)
+    return radians * (180 / math.pi) if deg else radians
+
+
+@rule(np.sinc)
+def sinc(x: Any) -> Any:
+    turned = math.pi * x
+    safe = np.where(turned == 0, np.finfo(turned.dtype).eps, turned)
+    return np.sin(safe) / safe
+
+
+@rule(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    conditions, choices = (
+        [as_array(each) for each in condlist],
+        [as_operand(x) for x in (*choicelist, default)],
+    )
+    if (
+        not conditions
+        or len(conditions) != len(choices) - 1
+        or any(each.dtype != BOOL for each in conditions)
+    ):
+        raise NotFusable("its lists do not match")
+    dtype = _common_type(*choices)
+    result = term_of(choices[-1], dtype)
+    for condition, choice in reversed(list(zip(conditions, choices, strict=False))):
+        result = read(condition).where(term_of(choice, dtype), result)
+    return fresh(result)
+
+
+@rule(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Any:
+    x, y = as_operand(a), as_operand(b)
+    y = (
+        y
+        if type(peek(y)) in (float, complex)
+        else y * 1.0
+        if is_number(y)
+        else y.astype(_common_type(y, 1.0))
+    )
+    close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+    return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
+
+
+@rule(np.nan_to_num)
+def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    array = as_array(x)
+    if not is_float(part_of(array.dtype)):
+        return array.astype(array.dtype, copy=copy)
+    limits = np.finfo(array.dtype)
+    values = fresh(read(array), array._order)
+    for part in (values.real, values.imag) if array.dtype.kind == "c" else (values,):
+        masks = np.isnan(part), part == math.inf, part == -math.inf
+        fills = nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+        for mask, fill in zip(masks, fills, strict=True):
+            np.copyto(part, fill, where=mask)
+    return deliver(values, None if copy or array._is_scalar else array) if array.ndim else values[()]
+
+
+@rule(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    coefficients, points = as_array(p), as_array(x)
+    return functools.reduce(
+        lambda total, c: total * points + c, _elements(coefficients), np.zeros_like(points)
+    )
+
+
+def _elements(array: Any) -> list[Any]:
+    """Of a constant vector as plain scalars, which cost a kernel no loads."""
+    known = array._storage.known
+    return list(known if known is not None and array.ndim == 1 and not array._steps else array)
+
+
+@rule(np.outer)
+def outer(a: Any, b: Any, out: Any = None) -> Any:
+    return np.multiply(np.ravel(as_array(a))[:, None], np.ravel(as_array(b)), out=out)
+
+
+@rule(np.cross)
+def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = (np.moveaxis(x, axis_of(at, x.ndim), 0) for x, at in ((as_array(a), axisa), (as_array(b), axisb)))
+    if u.shape[0] != 3 or v.shape[0] != 3:
+        raise NotFusable("its vectors do not have three components")
+    components = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return np.stack(components, axisc)
+
+
+RULES[np.linalg.cross] = lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis)

@@ -1,0 +1,284 @@
+"""Indexing and assignment: slices as views, integer arrays as gathers, masks as `where`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.dtypes import BOOL, INT64
+from fusedsl.graph.views import Coordinate, along
+from fusedsl.tracing import methods
+from fusedsl.tracing.arrays import (
+    as_array,
+    current,
+    fresh,
+    read,
+    require_writeable,
+    stretched,
+    term_of,
+    viewed,
+    write,
+)
+from fusedsl.tracing.numbers import as_size, force, is_number, peek
+from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.rules import library
+from fusedsl.tracing.rules.creation import positions
+from fusedsl.tracing.rules.table import axis_of, deliver, integer, rule, sample
+from fusedsl.tracing.session import NotFusable
+from fusedsl.tracing.terms import Term, broadcast_shapes
+
+_ALL = slice(None)
+_BAD_INDEX = (
+    "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean "
+    "arrays are valid indices"
+)
+
+
+def _entry(item: Any) -> Any:
+    if item is None or item is ... or type(item) is slice:
+        return item
+    if is_number(item) and not isinstance(peek(item), bool | np.bool_):
+        if not isinstance(peek(item), int | np.integer):
+            raise IndexError(_BAD_INDEX)
+        return integer(item)
+    array = as_array(np.zeros(0, int) if type(item) is list and not item else item)
+    if array.dtype.kind not in "biu":
+        raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    if array.dtype == BOOL and not array.ndim:
+        raise NotFusable("it has a 0-d boolean index")
+    return array
+
+
+def _entries(array: Any, key: Any) -> list[Any]:
+    """The key's items, with exactly one ellipsis, which stands for no axis."""
+    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    if len(ellipses) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    used = sum(entry.ndim if _is_mask(entry) else entry is not None and entry is not ... for entry in entries)
+    if used > array.ndim:
+        raise IndexError(
+            f"too many indices for array: array is {array.ndim}-dimensional, but {used} were indexed"
+        )
+    at = ellipses[0] if ellipses else len(entries)
+    return [*entries[:at], ..., *[_ALL] * (array.ndim - used), *entries[at + 1 :]]
+
+
+def _is_mask(entry: Any) -> bool:
+    return is_proxy(entry) and entry.dtype == BOOL
+
+
+def _slice(piece: slice, extent: Any) -> tuple[Any, int, Any]:
+    """Start, step and length."""
+    step = 1 if piece.step is None else force(integer(piece.step))
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(bound: Any, default: Any) -> Any:
+        if bound is None:
+            return default
+        bound = integer(bound)
+        return max(bound + extent, low) if bound < 0 else min(bound, high)
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamped(piece.start, first), clamped(piece.stop, last)
+    span = stop - start if step > 0 else start - stop
+    if piece.start is not None or piece.stop is not None:
+        span = max(span, 0)
+    return start, step, (span + abs(step) - 1) // abs(step)
+
+
+def _basic(array: Any, entries: Sequence[Any]) -> Any:
+    """The view that slices and integers give. An axis indexed by an array stays whole."""
+    coordinates: list[Coordinate] = []
+    shape: list[Any] = []
+    extents = array.shape
+    for entry in entries:
+        if entry is None:
+            shape.append(1)
+        elif is_proxy(entry) or type(entry) is slice:
+            for _ in range(entry.ndim if _is_mask(entry) else 1):
+                start, step, length = _slice(_ALL if is_proxy(entry) else entry, extents[len(coordinates)])
+                coordinates.append(along(len(shape), as_size(start), step))
+                shape.append(as_size(length))
+        elif entry is not ...:
+            extent = extents[len(coordinates)]
+            if not -extent <= entry < extent:
+                raise IndexError(
+                    f"index {peek(entry)} is out of bounds for axis {len(coordinates)} with size {peek(extent)}"
+                )
+            coordinates.append(Coordinate(as_size(entry + extent if entry < 0 else entry)))
+    return viewed(array, tuple(coordinates), tuple(shape))
+
+
+def _array_axes(entries: Sequence[Any]) -> list[int]:
+    """For each array in a key, its first axis in the view that `_basic` gives."""
+    axes, axis = [], 0
+    for entry in entries:
+        if is_proxy(entry):
+            axes.append(axis)
+        axis += entry.ndim if _is_mask(entry) else is_proxy(entry) or entry is None or type(entry) is slice
+    return axes
+
+
+def in_bounds(indices: Any, extent: Any) -> Term:
+    """Indices from 0 up. A bad one makes the call raise, and reads element 0 meanwhile."""
+    index = read(indices).cast(INT64)
+    size = Term.number(current(), extent, INT64, from_user=True)
+    wrapped = (index < 0).where(index + size, index)
+    outside = (wrapped < 0) | (wrapped >= size)
+    return outside.where(0, wrapped).checked(outside, IndexError, "an index in an array is out of bounds")
+
+
+def gather(array: Any, indices: Sequence[Term]) -> Any:
+    """Index the leading axes of `array` with terms that are in bounds."""
+    session = current()
+    try:
+        shape = broadcast_shapes(session, *(index.node.shape for index in indices))
+    except ValueError as error:
+        raise IndexError(f"shape mismatch: indexing arrays: {error}") from None
+    if not session.facts.is_empty(shape) and session.facts.is_empty(array._shape[: len(indices)]):
+        raise IndexError("an index is out of bounds for an axis with size 0")
+    nodes = [read(array).node, *(stretched(index, shape).node for index in indices)]
+    node = session.node("gather", nodes, shape + array._shape[len(indices) :], array.dtype)
+    return fresh(Term(session, node), scalar=True)
+
+
+def _require_fit(mask: Any, extents: Sequence[Any]) -> None:
+    for axis, (own, extent) in enumerate(zip(mask.shape, extents, strict=False)):
+        if own != extent:
+            raise IndexError(
+                f"boolean index did not match indexed array along axis {axis}; size of axis is "
+                f"{peek(extent)} but size of corresponding boolean axis is {peek(own)}"
+            )
+
+
+@rule(operator.getitem)
+def getitem(array: Any, key: Any) -> Any:
+    entries = _entries(array, key)
+    view = _basic(array, entries)
+    arrays, axes = [entry for entry in entries if is_proxy(entry)], _array_axes(entries)
+    items = key if isinstance(key, tuple) else (key,)
+    has_ellipsis = any(item is ... for item in items)
+    if not arrays:
+        return view if view.ndim or has_ellipsis else fresh(read(view), scalar=True)
+    for entry, axis in zip(arrays, axes, strict=True):
+        if _is_mask(entry):
+            _require_fit(entry, view.shape[axis:])
+            raise NotFusable("the length of a boolean selection depends on the data")
+    if (
+        any(entry._is_scalar for entry in arrays)
+        and not any(entry.ndim for entry in arrays)
+        and view.ndim > len(arrays)
+    ):
+        raise NotFusable("it is a view at a place that depends on the data")
+    indices = [in_bounds(entry, view.shape[axis]) for entry, axis in zip(arrays, axes, strict=True)]
+    result = gather(np.moveaxis(view, axes, range(len(axes))), indices)
+    # The gathered axes stay in place if nothing comes between the arrays and integers of the key.
+    advanced = [
+        at
+        for at, item in enumerate(items)
+        if item is not None and item is not ... and type(item) is not slice
+    ]
+    rank = result.ndim - (view.ndim - len(arrays))
+    if advanced[-1] - advanced[0] >= len(advanced) or not axes[0]:
+        return result
+    return fresh(read(np.moveaxis(result, range(rank), range(axes[0], axes[0] + rank))))
+
+
+@rule(operator.setitem)
+def setitem(array: Any, key: Any, value: Any) -> None:
+    require_writeable(array)
+    entries = _entries(array, key)
+    view = _basic(array, entries)
+    arrays = [entry for entry in entries if is_proxy(entry)]
+    if not arrays:
+        return write(view, term_of(value, view.dtype))
+    axis = _array_axes(entries)[0]
+    if len(arrays) == 1 and _is_mask(arrays[0]):
+        _require_fit(arrays[0], view.shape[axis:])
+        trailing = view.ndim - axis - arrays[0].ndim
+        stays_in_place = not any(is_number(entry) for entry in entries)
+        if np.ndim(value) <= (trailing if stays_in_place else 0):
+            mask = arrays[0][(..., *[None] * trailing)]
+            return write(
+                view, read(mask).where(stretched(term_of(value, view.dtype), view._shape), read(view))
+            )
+    elif (
+        _is_one_per_row(entries)
+        and np.ndim(value) <= 1
+        and arrays[0].shape == arrays[1].shape == view.shape[:1]
+    ):
+        hit = fresh(in_bounds(arrays[1], view.shape[1]))[:, None] == positions(view.shape[1])
+        column = fresh(stretched(term_of(value, view.dtype), view._shape[:1]))[:, None]
+        return write(view, read(hit).where(read(column), read(view)))
+    return library.mutate(operator.setitem, array, key, value)
+
+
+def _is_one_per_row(entries: Sequence[Any]) -> bool:
+    """`a[np.arange(n), columns]`, in which no two indices can meet."""
+    if len(entries) != 3 or entries[2] is not ... or not all(map(is_proxy, entries[:2])):
+        return False
+    return read(entries[0]).node.op == "iota" and not _is_mask(entries[1])
+
+
+@rule(methods.fill)
+def fill(array: Any, value: Any) -> None:
+    if np.ndim(value):
+        raise ValueError("setting an array element with a sequence.")
+    setitem(array, ..., value)
+
+
+@rule(np.copyto)
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    source = src if is_number(src) else as_array(src)
+    if not is_proxy(dst) or as_array(where).dtype != BOOL:
+        raise NotFusable("these arguments are not covered")
+    np.copyto(np.empty((1,) * np.ndim(source), dst.dtype), sample(source), casting)
+    term = stretched(term_of(source, dst.dtype), dst._shape)
+    write(dst, term if where is True else stretched(read(as_array(where)), dst._shape).where(term, read(dst)))
+
+
+@rule(np.putmask, np.place)
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    if not is_proxy(a) or not is_number(values) or np.shape(mask) != a.shape:
+        raise NotFusable("it repeats a sequence of values")
+    setitem(a, as_array(mask).astype(bool), values)
+
+
+@rule(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    array, index = as_array(a), as_array(indices)
+    if index.dtype.kind not in "biu" or mode not in ("raise", "wrap", "clip"):
+        raise NotFusable("these indices or this mode are not covered")
+    array, axis = (np.ravel(array), 0) if axis is None else (array, axis_of(axis, array.ndim))
+    extent, index = array.shape[axis], index.astype(np.int64)
+    safe = (
+        in_bounds(index, extent)
+        if mode == "raise"
+        else read(index % extent if mode == "wrap" else np.clip(index, 0, extent - 1))
+    )
+    result = gather(np.moveaxis(array, axis, 0), [safe])
+    moved = np.moveaxis(result, range(index.ndim), range(axis, axis + index.ndim))
+    return deliver(fresh(read(moved), scalar=True), out)
+
+
+@rule(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    array, index = as_array(arr), as_array(indices)
+    array, axis = (np.ravel(array), 0) if axis is None else (array, axis_of(axis, array.ndim))
+    if index.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if index.ndim != array.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    terms = [
+        in_bounds(index, extent)
+        if at == axis
+        else read(positions(extent)[(..., *[None] * (array.ndim - at - 1))])
+        for at, extent in enumerate(array.shape)
+    ]
+    return gather(array, terms)

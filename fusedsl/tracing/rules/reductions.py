@@ -1,0 +1,280 @@
+"""The reductions and scans that are primitives, with mean, variance and standard deviation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.dtypes import BOOL, FLOAT64, INT64, DType, is_float, part_of, widened
+from fusedsl.graph.primitives import FOLDS, IDENTITIES
+from fusedsl.graph.views import along, as_order
+from fusedsl.tracing.arrays import as_array, fresh, read, stretched, term_of
+from fusedsl.tracing.numbers import compute, is_number, peek
+from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, rule
+from fusedsl.tracing.session import NotFusable
+from fusedsl.tracing.terms import Term
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+_FOLD_OF = {ufunc: op for op, ufunc in _UFUNCS.items()}
+_ON_BOOLEANS = {"sum": "any", "max": "any", "prod": "all", "min": "all"}
+
+
+class Reducing:
+    """One array and the axes that it is reduced over."""
+
+    def __init__(self, array: Any, axis: Any, keepdims: Any, where: Any = True) -> None:
+        self.array, self.keepdims = as_array(array), bool(keepdims)
+        rank = self.array.ndim
+        if isinstance(axis, list):
+            raise TypeError("'list' object cannot be interpreted as an integer")
+        self.axes = () if not rank and axis in (0, -1) else tuple(sorted(axes_of(axis, rank)))
+        self.kept = [axis for axis in range(rank) if axis not in self.axes]
+        self.length = math.prod(self.array.shape[axis] for axis in self.axes)
+        self.mask = None
+        if where is not True:
+            if as_array(where).dtype != BOOL:
+                raise NotFusable("its `where` is not boolean")
+            self.mask = stretched(read(as_array(where)), self.array._shape)
+
+    def fold(self, op: str, term: Term, filler: Any = 0) -> Term:
+        """`filler` stands in for the elements that `where=` leaves out."""
+        if term.dtype.kind == "c":
+            if op != "sum":
+                raise NotFusable("of the reductions, only sums take complex numbers")
+            return self.fold(op, term.real).plus_imaginary(self.fold(op, term.imag))
+        if self.mask is not None:
+            term = self.mask.where(term, filler)
+        shape = tuple(self.array._shape[axis] for axis in self.kept)
+        dtype = INT64 if op.startswith("arg") else term.dtype
+        return Term(term.session, term.session.node(op, [term.node], shape, dtype, self.axes))
+
+    def count(self, dtype: DType, ddof: Any = 0) -> Term:
+        """The number of elements in each result, less `ddof` but not below zero."""
+        if self.mask is None and is_number(ddof):
+            count = (
+                self.length if type(ddof) is int and not ddof else compute(_at_least_zero, self.length - ddof)
+            )
+            return Term.number(self.array._session, count, dtype, from_user=True)
+        total = (
+            self.count(dtype) if self.mask is None else self.fold("sum", self.mask.cast(INT64)).cast(dtype)
+        )
+        return (total - term_of(ddof, dtype)).apply("maximum", 0)
+
+    def restored(self, term: Term) -> Term:
+        """With the reduced axes back, each of length 1."""
+        shape = tuple(n if axis in self.kept else 1 for axis, n in enumerate(self.array._shape))
+        node = term.session.node("view", [term.node], shape, term.dtype, tuple(map(along, self.kept)))
+        return Term(term.session, node)
+
+    def result(self, term: Term, out: Any) -> Any:
+        order = self.array._order
+        if self.keepdims:
+            return deliver(fresh(self.restored(term), order, scalar=True), out)
+        order = order and as_order([self.kept.index(axis) for axis in order if axis in self.kept])
+        return deliver(fresh(term, order, scalar=True), out)
+
+    def require_elements(self, message: str) -> None:
+        if self.length == 0:
+            raise ValueError(message)
+
+
+def _at_least_zero(count: Any) -> float:
+    return max(float(count), 0.0)
+
+
+@functools.cache
+def _result_type(function: Any, dtype: DType, requested: DType | None) -> DType:
+    return fusable(function(np.ones(1, dtype), dtype=requested).dtype)
+
+
+def _requested(dtype: Any) -> DType | None:
+    return None if dtype is None else fusable(dtype)
+
+
+def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
+    ufunc = _UFUNCS[op]
+    result_type = _result_type(ufunc.reduce, over.array.dtype, _requested(dtype))
+    if op in ("min", "max") and initial is None:
+        over.require_elements(
+            f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
+        )
+        if over.mask is not None:
+            raise ValueError(
+                f"reduction operation '{ufunc.__name__}' does not have an identity, so to use a where "
+                "mask one has to specify 'initial'"
+            )
+    start = None if initial is None else term_of(initial, result_type).cast(widened(result_type))
+    filler = IDENTITIES.get(op, start)
+    if result_type == BOOL:
+        op = _ON_BOOLEANS.get(op, op)
+    if start is not None and over.length == 0:
+        total = stretched(start, tuple(over.array._shape[axis] for axis in over.kept))
+    else:
+        total = over.fold(op, read(over.array).cast(result_type).cast(widened(result_type)), filler)
+        if start is not None:
+            total = (
+                read(fresh(total) + fresh(start))
+                if total.dtype.kind == "c"
+                else total.apply(FOLDS[op], start)
+            )
+    return over.result(total.cast(result_type), out)
+
+
+def _register_folds(op: str) -> None:
+    def arithmetic(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
+
+    def extreme(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return _fold(op, Reducing(a, axis, keepdims, where), None, out, initial)
+
+    RULES[getattr(np, op)] = arithmetic if op in ("sum", "prod") else extreme
+
+
+def _register_position(op: str) -> None:
+    @rule(getattr(np, op))
+    def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
+        if isinstance(axis, tuple):
+            raise TypeError("'tuple' object cannot be interpreted as an integer")
+        over = Reducing(a, axis, keepdims)
+        over.require_elements(f"attempt to get {op} of an empty sequence")
+        term = read(over.array)
+        return over.result(
+            over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype))), out
+        )
+
+
+for _op in _UFUNCS:
+    _register_folds(_op)
+RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
+_register_position("argmin")
+_register_position("argmax")
+
+
+def ufunc_reduce(
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    if ufunc not in _FOLD_OF:
+        raise NotFusable
+    return _fold(_FOLD_OF[ufunc], Reducing(array, axis, keepdims, where), dtype, out and out[0], initial)
+
+
+def _mean(over: Reducing, term: Term) -> Term:
+    total, count = over.fold("sum", term), over.count(part_of(term.dtype))
+    return (
+        (total.real / count).plus_imaginary(total.imag / count) if term.dtype.kind == "c" else total / count
+    )
+
+
+def _inexact_type(function: Any, array: Any, dtype: Any) -> DType:
+    result_type = _result_type(function, array.dtype, _requested(dtype))
+    if not is_float(part_of(result_type)):
+        raise NotFusable("its dtype is an integer type")
+    return result_type
+
+
+@rule(np.mean)
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+) -> Any:
+    over = Reducing(a, axis, keepdims, where)
+    result_type = _inexact_type(np.mean, over.array, dtype)
+    return over.result(_mean(over, read(over.array).cast(widened(result_type))).cast(result_type), out)
+
+
+def _spread(
+    function: Any,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Any:
+    over = Reducing(a, axis, keepdims, where)
+    if correction is not None and peek(ddof) != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    if (dtype is not None or mean is not None) and over.array.dtype.kind == "c":
+        raise NotFusable("it takes no dtype or mean with complex numbers")
+    result_type = _inexact_type(np.var, over.array if mean is None else over.array - mean, dtype)
+    if result_type.kind == "c":
+        raise NotFusable("its dtype is complex")
+    values = read(over.array)
+    wide = FLOAT64 if part_of(values.dtype) == FLOAT64 else widened(result_type)
+    squares = []
+    for part in (values.real, values.imag) if values.dtype.kind == "c" else (values,):
+        part = part.cast(wide)
+        if over.mask is None and mean is None:
+            squares.append(over.fold("squared_deviations", part))
+        else:
+            gaps = part - (over.restored(_mean(over, part)) if mean is None else term_of(mean, wide))
+            squares.append(over.fold("sum", gaps * gaps))
+    variance = functools.reduce(Term.__add__, squares) / over.count(
+        wide, ddof if correction is None else correction
+    )
+    return over.result((variance.apply("sqrt") if function is np.std else variance).cast(result_type), out)
+
+
+RULES[np.var], RULES[np.std] = functools.partial(_spread, np.var), functools.partial(_spread, np.std)
+
+
+def _scan(op: str, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    array = as_array(a)
+    if axis is None or not array.ndim:
+        array, axis = np.ravel(array), axis or 0
+    axis = axis_of(axis, array.ndim)
+    result_type = _result_type(_UFUNCS[op].accumulate, array.dtype, _requested(dtype))
+    term = read(array).cast(result_type).cast(widened(result_type))
+    if result_type == BOOL:
+        op, term = "max" if _ON_BOOLEANS.get(op, op) == "any" else "min", term.cast(np.dtype(np.uint8))
+    if result_type.kind != "c":
+        term = term.apply("cum" + op, attr=(axis,))
+    elif op == "sum":
+        term = term.real.apply("cumsum", attr=(axis,)).plus_imaginary(term.imag.apply("cumsum", attr=(axis,)))
+    else:
+        raise NotFusable("of the scans, only sums take complex numbers")
+    return deliver(fresh(term.cast(result_type), array._order), out)
+
+
+RULES[np.cumsum], RULES[np.cumprod] = functools.partial(_scan, "sum"), functools.partial(_scan, "prod")
+
+
+def ufunc_accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
+    if ufunc not in _FOLD_OF or not as_array(array).ndim or axis is None:
+        raise NotFusable
+    return _scan(_FOLD_OF[ufunc], array, axis, dtype, out and out[0])

@@ -1,0 +1,187 @@
+"""Calls of ufuncs: NumPy picks the types, and a formula for those types gives the nodes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.dtypes import BOOL, DType, is_float, widened
+from fusedsl.graph.views import Order
+from fusedsl.tracing.arrays import (
+    as_array,
+    common_order,
+    current,
+    fresh,
+    read,
+    require_writeable,
+    stretched,
+    term_of,
+    write,
+)
+from fusedsl.tracing.numbers import PYTHON_NUMBERS, SymbolicNumber, is_number, peek
+from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.rules import complex_math, library, real_math
+from fusedsl.tracing.rules.table import fusable
+from fusedsl.tracing.session import NotFusable
+from fusedsl.tracing.terms import Term, broadcast_shapes
+
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_BY_KIND = {"b": real_math.BOOLEAN, "i": real_math.INTEGER, "u": real_math.INTEGER, "c": complex_math.COMPLEX}
+NAMES = frozenset(real_math.LOGICAL).union(real_math.FLOAT, *_BY_KIND.values())
+
+
+def has_rule(ufunc: np.ufunc) -> bool:
+    name = ufunc.__name__
+    home = sys.modules.get("scipy.special") if name in real_math.SCIPY_NAMES else np
+    return name in NAMES and getattr(home, name, None) is ufunc
+
+
+def operand_type(value: Any) -> Any:
+    """A dtype, or the type of a Python number, which adapts to the other operands."""
+    kind = type(peek(value))
+    if kind in PYTHON_NUMBERS:
+        return kind
+    return value.dtype if is_proxy(value) else np.asarray(peek(value)).dtype
+
+
+def as_operand(value: Any) -> Any:
+    return value if is_number(value) else as_array(value)
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+) -> Any:
+    session = current()
+    operands = [as_operand(value) for value in inputs]
+    outs = out if isinstance(out, tuple) else (out,) * ufunc.nout
+    if not all(each is None or (is_proxy(each) and not each._is_scalar) for each in outs):
+        raise NotFusable("its `out` is no array that we trace")
+    mask = None if where is True else _mask(where)
+    types = _loop_types(ufunc, operands, outs, dtype, casting)
+    arrays = [each for each in (*operands, *outs, mask) if is_proxy(each)]
+    shape = broadcast_shapes(session, *(each._shape for each in arrays)) if arrays else ()
+    for each in outs:
+        if each is not None:
+            require_writeable(each)
+            if not session.facts.same_shape(each._shape, shape):
+                own, full = session.facts.peek_all(each._shape), session.facts.peek_all(shape)
+                raise ValueError(
+                    f"non-broadcastable output operand with shape {own} doesn't match the broadcast shape {full}"
+                )
+    terms = _evaluate(ufunc, operands, types[: ufunc.nin])
+    terms = [stretched(term.cast(kind), shape) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
+    if session.host.keeps_calls and out is not None and mask is None and dtype is None:
+        library.allow_fallback(ufunc, operands, terms)
+    chosen = None if mask is None else read(mask)
+    results = []
+    for term, target in zip(terms, outs, strict=True):
+        if target is None:
+            target = fresh(term, layout(order, operands, len(shape)), scalar=True)
+        else:
+            term = term.cast(target.dtype)
+            write(target, term if chosen is None else chosen.where(term, read(target)))
+        results.append(target)
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def layout(order: Any, operands: Sequence[Any], rank: int) -> Order:
+    """The axis order that an `order=` argument asks for."""
+    fortran = tuple(reversed(range(rank))) if rank > 1 else None
+    if order not in (None, "K", "A", "C", "F"):
+        raise NotFusable(f"order={order!r} is not covered")
+    kept = common_order(operands, rank)
+    return (
+        kept
+        if order in ("K", None)
+        else fortran
+        if order == "F" or (order == "A" and kept == fortran)
+        else None
+    )
+
+
+def _mask(where: Any) -> Any:
+    mask = as_array(where)
+    if mask.dtype != BOOL:
+        raise NotFusable("its `where` is not boolean")
+    return mask
+
+
+def _loop_types(
+    ufunc: np.ufunc, operands: Sequence[Any], outs: Sequence[Any], dtype: Any, casting: Any
+) -> list[DType]:
+    given = [operand_type(operand) for operand in operands]
+    if ufunc in _COMPARISONS and any(kind is int for kind in given):
+        integers = [kind for kind in given if isinstance(kind, np.dtype) and kind.kind in "iu"]
+        given = integers * 2 or given
+    options: dict[str, Any] = {"casting": casting}
+    if dtype is not None:
+        options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
+    types = ufunc.resolve_dtypes(
+        (*given, *(None if each is None else each.dtype for each in outs)), **options
+    )
+    return [fusable(kind) for kind in types]
+
+
+def _evaluate(ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType]) -> Sequence[Term]:
+    name, first = ufunc.__name__, types[0]
+    if ufunc in _COMPARISONS and first.kind in "iu" and (answer := _mixed_comparison(ufunc, operands, types)):
+        return [answer]
+    if name in ("power", "float_power") and (power := _literal_power(operands[0], operands[1], first)):
+        return [power]
+    table = real_math.FLOAT if is_float(first) else _BY_KIND[first.kind]
+    formula = real_math.LOGICAL.get(name) or table.get(name)
+    if name in real_math.FLOAT16 and first.itemsize == 2:
+        formula = real_math.FLOAT16[name] if first == np.float16 else None
+    if formula is None:
+        raise NotFusable(f"it has no rule for {first}")
+    result = formula(*(term_of(x, kind).cast(widened(kind)) for x, kind in zip(operands, types, strict=True)))
+    return result if isinstance(result, tuple) else [result]
+
+
+def _literal_power(base: Any, exponent: Any, dtype: DType) -> Term | None:
+    if type(exponent) is SymbolicNumber and dtype.kind in "iu" and exponent < 0:
+        raise ValueError(real_math.NEGATIVE_POWER)
+    if type(exponent) is SymbolicNumber and dtype.kind in "iu":
+        return term_of(base, dtype).apply("integer_power", term_of(exponent, dtype))
+    if type(exponent) is SymbolicNumber or not is_number(exponent) or np.iscomplexobj(exponent):
+        return None
+    value = float(dtype.type(exponent).real)
+    if not math.isfinite(value):
+        return None
+    if dtype.kind in "iu" and value < 0:
+        raise ValueError(real_math.NEGATIVE_POWER)
+    term = term_of(base, dtype).cast(widened(dtype))
+    if dtype.kind == "c":
+        return complex_math.integer_power(term, int(value)) if value in range(-8, 9) else None
+    power = real_math.constant_power(term, value, fastmath=current().host.fastmath)
+    return term.apply("integer_power", exponent) if power is None and dtype.kind in "iu" else power
+
+
+def _mixed_comparison(ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType]) -> Term | None:
+    """Integers compare by value, even where no one type holds both."""
+    for at, (operand, kind) in enumerate(zip(operands, types, strict=True)):
+        if type(peek(operand)) is int and not np.iinfo(kind).min <= operand <= np.iinfo(kind).max:
+            sign = 1 if operand > 0 else -1
+            return Term.number(current(), ufunc(0, sign) if at else ufunc(sign, 0), BOOL)
+    if types[0] == types[1]:
+        return None
+    terms = [term_of(operand, kind) for operand, kind in zip(operands, types, strict=True)]
+    signed = int(types[1].kind == "i")
+    as_unsigned = real_math.INTEGER[ufunc.__name__](*(term.cast(types[1 - signed]) for term in terms))
+    return (terms[signed] < 0).where(bool(ufunc(0, -1) if signed else ufunc(-1, 0)), as_unsigned)
+
+
+def ufunc_outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    return ufunc(a[(..., *[None] * b.ndim)], b, **options)

@@ -1,0 +1,254 @@
+"""One run of a function's body: the graph recorded so far, and the flush that runs it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fusedsl.errors import DeviceMismatchError
+from fusedsl.graph.dtypes import DType
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import Graph, Node
+from fusedsl.graph.program import InputArray, Piece, Program
+from fusedsl.graph.symbolic import Expr, Shape, call, given, item
+from fusedsl.graph.views import Order, order_of
+from fusedsl.runtime.arrays import may_overlap
+from fusedsl.tracing.sites import Site
+from fusedsl.tracing.storage import Storage
+
+if TYPE_CHECKING:
+    from fusedsl.tracing.proxy import Proxy
+
+active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
+
+
+def shape(array: Any) -> Any:
+    return array.shape
+
+
+def strides(array: Any) -> Any:
+    return array.strides
+
+
+class NotFusable(Exception):
+    """A rule does not cover this use of its function, so the graph breaks and NumPy runs it."""
+
+
+class Break(NamedTuple):
+    name: str  # of the op, or empty where Python needed a value
+    index: int
+    location: str
+    cause: str
+    device: str
+
+
+class Host(Protocol):
+    """What a session needs of whoever started it."""
+
+    keeps_calls: bool  # whether options may send fusable operations to NumPy
+    fastmath: bool
+    literals: dict[tuple[Site, int], Any]  # the number last seen at each place, or None if it varies
+
+    def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
+        """The program's results. Nothing is recorded after the `last` one."""
+
+    def allow_break(self, event: Break) -> None:
+        """Raises if the graph must not break."""
+
+    def note_break(self, event: Break) -> None: ...
+
+    def workable(self, array: Any) -> Any:
+        """`array`, or a copy if the caller's arrays must not change."""
+
+
+class Session:
+    def __init__(
+        self, host: Host, dispatch: Callable[..., Any], inputs: list[Any], default_device: str
+    ) -> None:
+        self.host, self.default_device = host, default_device
+        self._dispatch = dispatch
+        self.is_open = True
+        self.has_flushed = False
+        self.op_count = 0
+        self.site: Site | None = None  # of the user's call that is being recorded
+        self.literal_count = 0
+        self.failure: BaseException | None = None  # the last error that shapes or types decided
+        self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+        self.views: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
+        self.written: dict[Storage, None] = {}
+        self._begin(inputs)
+
+    def _begin(self, inputs: list[Any]) -> None:
+        self.graph, self.inputs, self.facts = Graph(), inputs, Facts(inputs)
+        self.arrays: dict[int, InputArray] = {}
+        self.pieces: list[Piece] = []
+        self.checks: list[Node] = []
+        self.first_op = self.op_count
+        self._claimed: set[Node] = set()
+
+    def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._dispatch(self, function, args, kwargs)
+
+    # Inputs and nodes
+
+    def new_input(self, value: Any) -> Expr:
+        self.inputs.append(value)
+        return given(len(self.inputs) - 1)
+
+    def track(self, storage: Storage) -> Storage:
+        self.storages[storage] = None
+        return storage
+
+    def mirror(self, array: Any, **fields: Any) -> Storage:
+        """A storage for an array that exists already."""
+        order = order_of(array.shape, array.strides)
+        return self.track(Storage(array.dtype, order, real=array, **fields))
+
+    def described(self, storage: Storage) -> InputArray:
+        """A mirrored array as one of the program's inputs."""
+        if storage.slot is None:
+            storage.slot = self.new_input(storage.real).attr
+        if storage.slot not in self.arrays:
+            self._describe(storage.slot, storage.name)
+        return self.arrays[storage.slot]
+
+    def _describe(self, slot: int, name: str) -> None:
+        array = self.inputs[slot]
+        layout = call(shape, given(slot)), call(strides, given(slot))
+        if len(array.shape) > 1:
+            self.facts.force(call(order_of, *layout))  # new results follow their inputs' order
+        sizes = (tuple(item(each, axis) for axis in range(len(array.shape))) for each in layout)
+        self.arrays[slot] = InputArray(name, next(sizes), next(sizes), array.dtype, array.device)
+
+    def contents(self, storage: Storage) -> Node:
+        if storage.node is not None:
+            return storage.node
+        array, slot = self.described(storage), storage.slot
+        device = None if storage.movable else array.device
+        if storage.exposed:  # it may change before the flush
+            slot = self.new_input(storage.real.copy(order="K")).attr
+            self._describe(slot, storage.name)
+            return self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
+        storage.node = self.graph.add("input", (), array.shape, array.dtype, (slot, len(self.pieces)), device)
+        return storage.node
+
+    def node(self, op: str, args: Iterable[Node], shape: Shape, dtype: DType, attr: Any = None) -> Node:
+        operands = tuple(args)
+        return self.graph.add(op, operands, shape, dtype, attr, self.common_device(operands))
+
+    def common_device(self, nodes: Sequence[Node]) -> str | None:
+        devices = {node.device for node in nodes} - {None}
+        if len(devices) > 1:  # a 0-d host array goes by value
+            nodes = [node for node in nodes if node.device and (node.shape or node.device != "cpu")]
+            devices = {node.device for node in nodes}
+        if len(devices) > 1:
+            raise self.mismatch(f"{self._provenance(node)} on {node.device}" for node in nodes)
+        return next(iter(devices), None)
+
+    def mismatch(self, arrays: Iterable[str]) -> DeviceMismatchError:
+        operation = self.graph.recording
+        what = f"{operation.name} at {operation.location}" if operation else "one operation"
+        return DeviceMismatchError(
+            f"{what} mixes devices: {' and '.join(dict.fromkeys(arrays))}. Arguments never move by "
+            "themselves: use fusedsl.to_device or copy_to_host"
+        )
+
+    def _provenance(self, node: Node) -> str:
+        source = node
+        while source.op != "input" and (earlier := [a for a in source.args if a.device == node.device]):
+            source = earlier[0]
+        name = repr(self.arrays[source.attr[0]].name) if source.op == "input" else "an array"
+        return name if source is node else f"a value from {name}"
+
+    # Writes
+
+    def write(self, storage: Storage, contents: Node) -> None:
+        if storage.real is not None:
+            if contents.device not in (None, storage.real.device) and (
+                contents.shape or contents.device != "cpu"
+            ):
+                where = f"{self._provenance(contents)} on {contents.device}"
+                raise self.mismatch([f"{storage.name!r} on {storage.real.device}", where])
+            self.described(storage)
+            self.written[storage] = None
+        storage.node, storage.known = contents, None
+
+    def aliases(self, storage: Storage) -> list[Storage]:
+        mirrors = (other for other in list(self.storages) if other is not storage and other.real is not None)
+        return [other for other in mirrors if may_overlap(storage.real, other.real)]
+
+    def settle_writes(self) -> None:
+        """After each operation: make its writes visible to whatever else sees the same memory."""
+        for storage in list(self.written):
+            aliases = self.aliases(storage)
+            if any(each.exposed for each in (storage, *aliases)):
+                return self.flush()
+            if aliases:
+                return self._seal_live()
+        return None
+
+    # Running what was recorded
+
+    def seal(self, wanted: Iterable[tuple[Node, Order]]) -> list[Node]:
+        """End a piece. Each wanted value gets a node of its own, which later pieces read from memory."""
+        results = [(self._claim(node), order) for node, order in wanted]
+        writes = []
+        for storage in self.written:
+            assert storage.slot is not None and storage.node is not None
+            aliases = self.aliases(storage)
+            slots = tuple(alias.slot for alias in aliases if alias.slot is not None)
+            self.arrays[storage.slot] = self.arrays[storage.slot]._replace(overlaps=slots)
+            writes.append((storage.slot, storage.node))
+            for each in (storage, *aliases):
+                each.node = None
+        self.pieces.append(Piece(tuple(results), tuple(writes), tuple(self.checks)))
+        self.written, self.checks = {}, []
+        return [node for node, _ in results]
+
+    def _claim(self, node: Node) -> Node:
+        if node in self._claimed or node.op == "input":
+            node = self.graph.copy(node)
+        self._claimed.add(node)
+        return node
+
+    def _seal_live(self) -> None:
+        pending = [s for s in list(self.storages) if s.real is None and s.node not in self._claimed]
+        nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
+        for storage, node in zip(pending, nodes, strict=True):
+            storage.node = node
+
+    def program(self) -> Program:
+        return Program(self.graph, self.arrays, tuple(self.pieces), self.default_device)
+
+    def flush(self, event: Break | None = None) -> None:
+        """Run all that was recorded. From here on, each live proxy mirrors a real array."""
+        if event:
+            self.host.allow_break(event)
+        recording, self.graph.recording = self.graph.recording, None
+        pending = [storage for storage in list(self.storages) if storage.real is None]
+        nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
+        if not self.has_flushed:
+            for storage in list(self.storages):
+                if storage.real is not None and not storage.exposed:
+                    storage.real = self.host.workable(storage.real)
+                    if storage.slot is not None:
+                        self.inputs[storage.slot] = storage.real
+        self.has_flushed = True
+        for proxy in list(self.views.values()):
+            proxy._steps = tuple(step.evaluated(self.facts.peek) for step in proxy._steps)
+        has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
+        try:
+            arrays = self.host.run(self.program(), self.inputs) if has_work else ()
+        finally:
+            if event:
+                self.host.note_break(event)
+        for storage, node, array in zip(pending, nodes, arrays, strict=True):
+            storage.real, storage.movable = array, node.device is None and type(array) is np.ndarray
+        for storage in list(self.storages):
+            storage.node = storage.slot = None
+        self._begin([])
+        self.graph.recording = recording

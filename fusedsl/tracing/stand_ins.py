@@ -1,0 +1,122 @@
+"""Stand-ins for namespaces and objects, which tell a watcher of each name that is read."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fusedsl.tracing import purity
+from fusedsl.tracing.substitutes import CALLED_TYPES
+
+if TYPE_CHECKING:
+    from fusedsl.tracing.watcher import Watcher
+
+_MISSING = object()
+
+
+class Globals(dict[str, Any]):
+    """The globals of a function's copy. It stays empty, so that every read comes to `__missing__`."""
+
+    def __init__(self, watcher: Watcher, real: dict[str, Any]) -> None:
+        super().__init__(
+            {name: real[name] for name in ("__name__", "__package__", "__spec__") if name in real}
+        )
+        self["__builtins__"] = {**vars(builtins), "__import__": self._import}
+        self._watcher, self._real = watcher, real
+
+    def __missing__(self, name: str) -> Any:
+        watcher, space = self._watcher, self._real
+        if name not in space:
+            watcher.require(
+                f"{watcher.key(name)} not in {watcher.root(space)}", f"the global {name!r} was defined"
+            )
+            space = vars(builtins)
+        value = space[name]
+        seen = watcher.watch(value, f"{watcher.root(space)}[{watcher.key(name)}]", name)
+        if type(value) is type and value in CALLED_TYPES and watcher.session.is_open:
+            frame = sys._getframe(1)
+            if frame.f_lasti in purity.calls_of_globals(frame.f_code):
+                return CALLED_TYPES[value]
+        return seen
+
+    def _import(
+        self, name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        module = __import__(name, self._real, None, fromlist, level)
+        return self._watcher.watch(module, self._watcher.root(module), module.__name__)
+
+
+class Watched:
+    """An object or module whose attribute reads are guarded, and whose writes go through to it."""
+
+    __slots__ = ("_watched",)
+    _watched: tuple[Watcher, Any, str, str]  # the watcher, the real object, its path and its name
+
+    def __init__(self, watcher: Watcher, real: Any, path: str, label: str) -> None:
+        object.__setattr__(self, "_watched", (watcher, real, path, label))
+
+    def __getattribute__(self, name: str) -> Any:
+        watched = watcher, real, path, label = object.__getattribute__(self, "_watched")
+        if name == "_watched":
+            return watched
+        if name == "__class__" or not watcher.session.is_open:
+            return getattr(real, name)
+        if name in watcher.assigned.get(id(real), ()):
+            return getattr(real, name)
+        member = None if isinstance(real, ModuleType) else inspect.getattr_static(real, name, None)
+        if isinstance(member, property) and member.fget:
+            getter = f"{watcher.attribute(f'type({path})', name)}.fget"
+            return watcher.watch(member.fget, getter, f"{label}.{name}")(self)
+        if not purity.is_plain_attribute(member) and not isinstance(member, functools.cached_property):
+            watcher.give_up(f"it reads {label}.{name}, which runs code that cannot be watched")
+        value = getattr(real, name, _MISSING)
+        if value is _MISSING:
+            watcher.require(f"not hasattr({path}, {watcher.key(name)})", f"{label}.{name} was defined")
+            return getattr(real, name)
+        return watcher.watch(value, watcher.attribute(path, name), f"{label}.{name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        watcher, real, _, label = self._watched
+        watcher.give_up(f"it assigns {label}.{name}")
+        watcher.assigned.setdefault(id(real), {})[name] = real
+        setattr(real, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        watcher, real, _, label = self._watched
+        watcher.give_up(f"it deletes {label}.{name}")
+        delattr(real, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(_whole(self) == _whole(other))
+
+    def __hash__(self) -> int:
+        return hash(_whole(self))
+
+    def __repr__(self) -> str:
+        return repr(_whole(self))
+
+
+class WatchedCallable(Watched):
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        watcher, real, path, label = self._watched
+        return watcher.watch(type(real).__call__, f"type({path}).__call__", label)(self, *args, **kwargs)
+
+
+def is_watched(value: Any) -> bool:
+    return issubclass(type(value), Watched)
+
+
+def _whole(value: Any) -> Any:
+    """The real object, for a use that may depend on anything in it."""
+    if not is_watched(value):
+        return value
+    watcher, real, _, label = value._watched
+    if not isinstance(real, ModuleType):
+        watcher.give_up(f"it compares, hashes or prints {label}")
+    return real

@@ -1,0 +1,65 @@
+"""The memory behind proxies, and the chains of views through which they see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedsl.graph.dtypes import DType
+from fusedsl.graph.node import Node
+from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.views import Coordinate, Order, mapped_strides, reshaped_strides
+from fusedsl.runtime.backend import backend_for
+
+
+@dataclass(eq=False)
+class Storage:
+    """What a NumPy array's base would be. Writing to it only replaces `node`, until a flush."""
+
+    dtype: DType
+    order: Order
+    node: Node | None = None  # None: `real` has not been read since it was last written
+    real: Any = None  # the array that it mirrors, if there is one yet
+    slot: int | None = None  # of `real` among the program's inputs
+    name: str = "array"
+    original: Any = None  # what the caller gave, of which `real` may be a view
+    movable: bool = False  # a host array that is uploaded where a device needs it
+    exposed: bool = False  # code that we cannot see holds `real`, and may read or change it at any time
+    known: np.ndarray[Any, Any] | None = None  # its contents, where they depend on no argument
+
+
+class ViewStep(NamedTuple):
+    op: str  # "view", "reshape" or "part"
+    attr: Any
+    shape: Shape
+    dtype: DType
+
+    def evaluated(self, value_of: Callable[[Any], Any]) -> ViewStep:
+        attr = self.attr
+        if self.op == "view":
+            attr = tuple(
+                Coordinate(value_of(a), tuple((i, value_of(b)) for i, b in steps)) for a, steps in attr
+            )
+        return ViewStep(self.op, attr, tuple(map(value_of, self.shape)), self.dtype)
+
+
+def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
+    """A real array through steps whose sizes are plain integers."""
+    if not steps:
+        return array
+    shape: Any = array.shape
+    strides: Any = array.strides
+    offset: Any = 0
+    for step in steps:
+        if step.op == "view":
+            strides, shift = mapped_strides(step.attr, len(step.shape), strides)
+            offset += shift
+        elif step.op == "reshape":
+            strides = reshaped_strides(shape, strides, tuple(map(int, step.shape)))  # type: ignore[arg-type]
+        else:
+            offset += step.attr * step.dtype.itemsize
+        shape = step.shape
+    return backend_for(array.device).view(array, shape, strides, 0 if 0 in shape else offset, steps[-1].dtype)

@@ -1,0 +1,203 @@
+"""Builds elementwise primitives with ordinary operators. All operands of one have the same type."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
+from fusedsl.graph.node import Node
+from fusedsl.graph.primitives import COMPARISONS
+from fusedsl.graph.symbolic import Expr, Shape, call, exact_key
+from fusedsl.tracing.numbers import peek, symbolic
+from fusedsl.tracing.session import Session
+
+
+def broadcast_shapes(session: Session, *shapes: Shape) -> Shape:
+    facts = session.facts
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            own = result[axis]
+            if extent is own or extent == 1:
+                continue
+            if own == 1 or not (facts.equal(own, extent) or facts.equal(extent, 1)):
+                if not facts.equal(own, 1):
+                    shown = " ".join(str(facts.peek_all(each)).replace(" ", "") for each in shapes)
+                    raise ValueError(f"operands could not be broadcast together with shapes {shown}")
+                result[axis] = extent
+    return tuple(result)
+
+
+def _convert(kind: Any, number: Any, part: int | None) -> Any:
+    """A scalar operand as a kernel takes it. NumPy raises here if an integer does not fit."""
+    typed = kind(number)
+    if part is not None:
+        typed = typed.imag if part else typed.real
+    return float(typed) if is_half(typed.dtype) else typed
+
+
+class Term:
+    __slots__ = ("node", "session")
+
+    def __init__(self, session: Session, node: Node) -> None:
+        self.session, self.node = session, node
+
+    @classmethod
+    def number(cls, session: Session, number: Any, dtype: DType, *, from_user: bool = False) -> Term:
+        """A user's literal becomes a parameter once its place in the code has seen two values."""
+        expr = symbolic(number)
+        if from_user and type(expr) is not Expr and _varies(session, expr):
+            expr = session.new_input(expr)
+        real = part_of(dtype)
+        parts = []
+        for part in (0, 1) if dtype.kind == "c" else (None,):
+            value = _convert(dtype.type, peek(number), part)
+            if type(expr) is Expr:
+                parts.append(session.node("scalar", (), (), real, call(_convert, dtype.type, expr, part)))
+            else:
+                parts.append(session.node("constant", (), (), real, repr(np.asarray(value).item())))
+        return cls(session, session.node("complex", parts, (), dtype) if len(parts) > 1 else parts[0])
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    def like(self, other: Any) -> Term:
+        return other if isinstance(other, Term) else Term.number(self.session, other, self.dtype)
+
+    def apply(self, op: str, *others: Any, dtype: DType | None = None, attr: Any = None) -> Term:
+        nodes = [self.node, *(self.like(other).node for other in others)]
+        shape = broadcast_shapes(self.session, *(node.shape for node in nodes))
+        result = BOOL if op in COMPARISONS else self.dtype if dtype is None else dtype
+        return Term(self.session, self.session.node(op, nodes, shape, result, attr))
+
+    def where(self, yes: Any, no: Any) -> Term:
+        """`yes` where this term holds, and `no` elsewhere. One of them must be a term."""
+        model = yes if isinstance(yes, Term) else no
+        yes, no = model.like(yes), model.like(no)
+        if model.dtype.kind == "c":
+            return self.where(yes.real, no.real).plus_imaginary(self.where(yes.imag, no.imag))
+        return self.apply("where", yes, no, dtype=model.dtype)
+
+    def checked(self, failed: Term, error: type[Exception], message: str) -> Term:
+        """This term, in a call that raises if `failed` holds anywhere."""
+        operation = self.session.graph.recording
+        where = f" ({operation.name} at {operation.location})" if operation else ""
+        result = self.apply("checked", failed, attr=(error, message + where))
+        self.session.checks.append(result.node)
+        return result
+
+    def cast(self, dtype: DType) -> Term:
+        """As `astype` does, in the steps that the cast primitive allows."""
+        source = self.dtype
+        if source == dtype:
+            return self
+        if dtype.kind == "c":
+            return self.real.cast(part_of(dtype)).plus_imaginary(self.imag.cast(part_of(dtype)))
+        if source.kind == "c":
+            return self.real.cast(BOOL) | self.imag.cast(BOOL) if dtype == BOOL else self.real.cast(dtype)
+        direct = FLOAT32 in (source, dtype) or (source == FLOAT64 and dtype == np.float16)
+        if (is_half(source) or is_half(dtype)) and not direct:
+            return self.cast(FLOAT32).cast(dtype)
+        if is_float(source) and dtype == np.uint64:
+            top = self >= 2.0**63
+            low = top.where(self - 2.0**63, self).cast(INT64).cast(dtype)
+            return top.where(low ^ (1 << 63), low)
+        if is_float(source) and dtype.kind in "iu" and dtype not in (INT32, INT64):
+            return self.cast(INT64 if dtype == np.uint32 else INT32).cast(dtype)
+        return self.apply("cast", dtype=dtype)
+
+    def _part(self, part: int) -> Term:
+        node = self.node
+        if node.dtype.kind != "c":
+            return self.like(0) if part else self
+        if node.op == "complex" and node.args[part].shape == node.shape:
+            return Term(self.session, node.args[part])
+        return self.apply("part", dtype=part_of(node.dtype), attr=part)
+
+    @property
+    def real(self) -> Term:
+        return self._part(0)
+
+    @property
+    def imag(self) -> Term:
+        return self._part(1)
+
+    def plus_imaginary(self, imag: Any) -> Term:
+        return self.apply("complex", imag, dtype=np.result_type(self.dtype, np.complex64))
+
+    def bits(self) -> Term:
+        return self.apply("bitcast", dtype=INT32 if self.dtype == FLOAT32 else INT64)
+
+    def is_nan(self) -> Term:
+        return self.differs(self)
+
+    def is_infinite(self) -> Term:
+        return abs(self).equals(math.inf)
+
+    def equals(self, other: Any) -> Term:
+        return self.apply("equal", other)
+
+    def differs(self, other: Any) -> Term:
+        return self.apply("not_equal", other)
+
+    def __lt__(self, other: Any) -> Term:
+        return self.apply("less", other)
+
+    def __le__(self, other: Any) -> Term:
+        return self.apply("less_equal", other)
+
+    def __gt__(self, other: Any) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: Any) -> Term:
+        return self.like(other) <= self
+
+    def __add__(self, other: Any) -> Term:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Any) -> Term:
+        return self.apply("subtract", other)
+
+    def __mul__(self, other: Any) -> Term:
+        return self.apply("multiply", other)
+
+    def __truediv__(self, other: Any) -> Term:
+        return self.apply("divide", other)
+
+    def __rtruediv__(self, other: Any) -> Term:
+        return self.like(other) / self
+
+    def __rsub__(self, other: Any) -> Term:
+        return self.like(other) - self
+
+    def __and__(self, other: Any) -> Term:
+        return self.apply("bitwise_and", other)
+
+    def __or__(self, other: Any) -> Term:
+        return self.apply("bitwise_or", other)
+
+    def __xor__(self, other: Any) -> Term:
+        return self.apply("bitwise_xor", other)
+
+    def __neg__(self) -> Term:
+        return self.apply("negative")
+
+    def __abs__(self) -> Term:
+        return self.apply("absolute")
+
+    def __invert__(self) -> Term:
+        return self.apply("invert")
+
+
+def _varies(session: Session, literal: Any) -> bool:
+    if session.site is None:
+        return False
+    session.literal_count += 1
+    place, seen, key = (session.site, session.literal_count), session.host.literals, exact_key(literal)
+    if seen.setdefault(place, key) != key:
+        seen[place] = None
+    return seen[place] is None

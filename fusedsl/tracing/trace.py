@@ -1,0 +1,184 @@
+"""Runs a function's body on proxies, and keeps the trace if later calls can skip the body."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusedsl.graph.program import Program
+from fusedsl.graph.source import Source
+from fusedsl.graph.symbolic import Expr, given, in_order
+from fusedsl.graph.trees import Structure, children
+from fusedsl.runtime.arrays import ARRAY_TYPES, is_writeable, may_overlap
+from fusedsl.tracing import arguments, purity
+from fusedsl.tracing.dispatch import dispatch
+from fusedsl.tracing.numbers import SymbolicNumber
+from fusedsl.tracing.outputs import Maker, Outputs
+from fusedsl.tracing.proxy import Proxy
+from fusedsl.tracing.session import Host, Session, active
+from fusedsl.tracing.storage import Storage
+from fusedsl.tracing.watcher import Watcher
+
+# What evaluating a guard may raise once the thing that it was written for is gone.
+_GUARD_ERRORS = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
+
+
+@dataclass(eq=False)
+class Trace:
+    """All that a call needs in order to skip the body."""
+
+    program: Program
+    # Checks what a plan's key does not cover. It appends the program's other inputs to the list of
+    # leaves and returns None, or returns what has changed.
+    admit: Callable[[list[Any]], str | None]
+    fits: Callable[[list[Any]], bool | None]  # checks the sizes of admitted inputs
+    guards: dict[Expr, Any]
+    make_outputs: Maker
+    names: list[str]
+
+
+@dataclass
+class Finished:
+    """A call whose body must run each time, and whose work is done."""
+
+    result: Any
+    obstacle: str
+
+
+def run_body(
+    function: Callable[..., Any],
+    call: Any,
+    structure: Structure,
+    leaves: Sequence[Any],
+    inputs: list[Any],
+    host: Host,
+    *,
+    keeps_effects: bool = True,
+) -> Trace | Finished:
+    """`call` is (args, kwargs), and `inputs` its converted leaves, to which the program's others are added."""
+    session = Session(host, dispatch, inputs, arguments.default_device(inputs))
+    watcher = Watcher(session)
+    names = arguments.leaf_names(function, structure)
+    token = active.set(session)
+    try:
+        storages: dict[Storage, int] = {}
+        args, kwargs = _stand_ins(call, structure, leaves, names, watcher, storages)
+        body = watcher.watch(function, watcher.root(function), getattr(function, "__name__", "the function"))
+        try:
+            result = body(*args, **kwargs)
+        except Exception as error:
+            if keeps_effects and error is not session.failure:  # the body's own: what it did so far stands
+                watcher.give_up("it raised")
+                _finish(None, watcher, storages, leaves, keeps_effects)
+            raise
+        outcome = _finish(result, watcher, storages, leaves, keeps_effects)
+        return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names)
+    finally:
+        session.is_open = False
+        active.reset(token)
+
+
+def _stand_ins(
+    call: Any,
+    structure: Structure,
+    leaves: Sequence[Any],
+    names: list[str],
+    watcher: Watcher,
+    storages: dict[Storage, int],
+) -> Any:
+    session, slots = watcher.session, itertools.count()
+    made: dict[int, Any] = {}
+
+    def replace(value: Any, part: Structure, depth: int) -> Any:
+        if part is not None:
+            keys, items = children(value)
+            seen = [replace(item, child, depth + 1) for item, child in zip(items, part[3], strict=True)]
+            watcher.watch_class(type(value))
+            if depth < 2:  # the call's own args and kwargs
+                return seen if keys is None else dict(zip(keys, seen, strict=True))
+            return watcher.lend(value, keys, items, seen)
+        slot = next(slots)
+        leaf = session.inputs[slot]
+        if type(leaf) in ARRAY_TYPES:
+            if id(value) not in made:
+                storage = session.mirror(leaf, slot=slot, name=names[slot], original=value)
+                storages[storage], made[id(value)] = slot, Proxy(session, storage)
+            else:
+                watcher.require(
+                    f"given[{slot}] is given[{made[id(value)]._storage.slot}] or {_same(watcher, slot, made[id(value)])}",
+                    "two arguments are no longer one array",
+                )
+            return made[id(value)]
+        if arguments.is_symbolic(leaf):
+            return SymbolicNumber(session, given(slot), leaf)
+        return (
+            leaf
+            if leaf is None or purity.is_value(leaf)
+            else watcher.watch(leaf, f"given[{slot}]", names[slot])
+        )
+
+    return replace(call, structure, 0)
+
+
+def _same(watcher: Watcher, slot: int, first: Proxy) -> str:
+    """Foreign device arrays get a new view in each call, so they are compared by address."""
+    return f"getattr(given[{slot}], 'pointer', 0) == getattr(given[{first._storage.slot}], 'pointer', 1)"
+
+
+def _finish(
+    result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any], keeps_effects: bool
+) -> Outputs | Finished:
+    session = watcher.session
+    escapes = watcher.escapes()
+    outputs = Outputs((result, *(value for _, value in escapes)) if escapes else result, watcher, storages)
+    session.seal(outputs.wanted)
+    if watcher.obstacle is None and not session.has_flushed:
+        return outputs
+    has_work = any(piece.results or piece.writes or piece.checks for piece in session.pieces)
+    results = session.host.run(session.program(), session.inputs, last=True) if has_work else ()
+    obstacle = watcher.obstacle or "its graph breaks"
+    if not keeps_effects:
+        return Finished(None, obstacle)
+    made = outputs.make(leaves, session.inputs, results)
+    for (store, _), value in zip(escapes, made[1:] if escapes else (), strict=True):
+        store(value)
+    return Finished(made[0] if escapes else made, obstacle)
+
+
+def _keep(watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list[str]) -> Trace:
+    session, source = watcher.session, watcher.source
+    program, inputs = session.program(), session.inputs
+    others = [
+        watcher.captured.get(slot) or source.refer(inputs[slot]) for slot in range(len(leaves), len(inputs))
+    ]
+    source.line(f"given += [{', '.join(others)}]" if others else "pass")
+    arrays = [slot for slot in [*range(len(leaves)), *watcher.captured] if type(inputs[slot]) in ARRAY_TYPES]
+    written = {slot for piece in program.pieces for slot, _ in piece.writes}
+    for a, b in itertools.combinations(arrays, 2):
+        if a in written or b in written or watcher.compares_identity:
+            overlap = f"{source.refer(may_overlap)}(given[{a}], given[{b}])"
+            watcher.require(f"{overlap} == {may_overlap(inputs[a], inputs[b])}", "other arrays share memory")
+    guards = session.facts.guards
+    varies: set[Expr] = set()  # from one call to the next, under one plan's key
+    for expr in in_order(guards):
+        is_number = expr.op == "given" and expr.attr not in program.arrays
+        if (
+            is_number
+            or expr.op is is_writeable
+            or any(type(arg) is Expr and arg in varies for arg in expr.args)
+        ):
+            varies.add(expr)
+    sizes = Source("given")
+    sizes.require({expr: value for expr, value in guards.items() if expr not in varies})
+    sizes.line("return True")
+    source.require({expr: value for expr, value in guards.items() if expr in varies}, otherwise=SIZES_CHANGED)
+    source.indent = "    "
+    source.line(
+        f"except {source.refer(_GUARD_ERRORS)}: return {source.refer('something that it read is gone')}"
+    )
+    return Trace(program, source.build(), sizes.build(), guards, outputs.make, names)
+
+
+SIZES_CHANGED = "a size or number changed"
