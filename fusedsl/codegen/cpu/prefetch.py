@@ -29,7 +29,7 @@ def prefetch_ahead(point: Scope, sweep: Pass) -> None:
                 _prefetch(point, access, point.stride(access, program.schedule.tile_axis), FIRST_LEVEL)
         return
     for access in program.prefetched:
-        if sweep is sweeps[0] or loops.split:
+        if sweep is sweeps[0] or not program.cached_rows:
             ahead = TILED_AHEAD_BYTES if loops.across else LOAD_AHEAD_BYTES
             _prefetch(point, access, ahead // ITEMSIZE[point.dtype(access)], FIRST_LEVEL)
         elif sweep is program.longest_later_pass and not loops.across:

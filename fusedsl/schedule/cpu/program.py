@@ -33,6 +33,7 @@ from fusedsl.schedule.nest import LOADS, Body, Nest
 MASKED_ONLY_INSTRUCTIONS = 220
 MIN_STREAMED_BYTES = 16
 MAX_PREFETCHED = 8
+CACHED_ROW_BYTES = 256 << 10
 
 
 class Phase(NamedTuple):
@@ -73,12 +74,19 @@ class Program:
     target: CpuTarget
     whole_lines: bool  # each line is one piece
     one_block: bool  # each row is one block
+    cached_rows: bool  # a unit stays in cache from one pass to the next
     ordered_extrema: tuple[int, ...]  # argmins and argmaxes whose positions count up from 0
     offset_dtype: str  # of the offsets that gathers and scatters take
 
     @cached_property
     def key(self) -> str:
-        variant = (self.whole_lines, self.one_block, self.ordered_extrema, self.offset_dtype)
+        variant = (
+            self.whole_lines,
+            self.one_block,
+            self.cached_rows,
+            self.ordered_extrema,
+            self.offset_dtype,
+        )
         return f"{self.target} {self.layout} {self.schedule} {variant} {self.body.description}"
 
     @cached_property
@@ -231,9 +239,11 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget) -> Binding:
     work = divide_work(body, geometry, layout, schedule, axes, target)
     whole = not loops.split and not loops.tiled
     one_block = whole and profile(body).blocked and work.steps <= work.block
+    unit_bytes = geometry.row_length * (work.tile if loops.tiled else 1) * profile(body).itemsize
+    cached = body.kind == "normalization" and not loops.split and unit_bytes <= CACHED_ROW_BYTES
     ordered = tuple(at for at in body.reductions if _counts_up(nest, axes, at))
     offset_dtype = "int32" if geometry.reach < 1 << 30 else "int64"
-    variant = (whole and work.pieces == 1, one_block, ordered, offset_dtype)
+    variant = (whole and work.pieces == 1, one_block, cached, ordered, offset_dtype)
     program = _interned(body, layout, schedule, target, *variant)
 
     used = [0, 0]
