@@ -1,0 +1,230 @@
+"""`primitives` in pure Python, for running generated kernels with no GPU and no compiler.
+
+A pointer is a flat ndarray, or anything else that is indexed by position. Floats are NumPy
+scalars. Integers are Python's, so, as in numba, arithmetic is wide until a type wraps it.
+
+The thread functions here are for numba's simulator, which gives each CUDA thread an OS thread.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from math import inf, nan
+from typing import Any
+
+import numpy as np
+
+from fusedsl.codegen.cuda import vocabulary
+from fusedsl.graph.primitives import FLOATS, INTEGERS
+
+__all__ = sorted(vocabulary.NAMES)
+
+WARP = 32
+MAX_THREADS = 1024
+unrolled = range
+
+
+class Integer:
+    """An integer type: calling it wraps a number to its width."""
+
+    def __init__(self, name: str) -> None:
+        self.dtype = np.dtype(name)
+        self._least, self._mask = int(np.iinfo(name).min), (1 << 8 * self.dtype.itemsize) - 1
+
+    def __call__(self, number: Any) -> int:
+        if isinstance(number, np.floating) and not np.isfinite(number):
+            return 0
+        return ((int(number) - self._least) & self._mask) + self._least
+
+
+class Float:
+    def __init__(self, name: str) -> None:
+        self.dtype = np.dtype(name)
+
+    def __call__(self, number: Any) -> Any:
+        if isinstance(number, int):  # by way of a float64, it could be rounded twice
+            number = np.int64(number) if number < 0 else np.uint64(number)
+        return self.dtype.type(number)
+
+
+globals().update({name: Integer(name) for name in INTEGERS} | {name: Float(name) for name in FLOATS})
+
+
+class Pointer:
+    """Memory that gives Python integers, and has no negative indices to wrap around.
+
+    `first` is where position 0 lies in `flat`.
+    """
+
+    def __init__(self, flat: Any, first: int = 0) -> None:
+        self.flat, self.first = flat, first
+
+    def _checked(self, at: int) -> int:
+        if self.first + at < 0:
+            raise IndexError(f"position {at} is before the start of the buffer")
+        return self.first + int(at)
+
+    def __getitem__(self, at: int) -> Any:
+        return _plain(self.flat[self._checked(at)])
+
+    def __setitem__(self, at: int, value: Any) -> None:
+        if isinstance(value, int) and self.flat.dtype.kind in "iu":
+            value = _INTEGERS[self.flat.dtype](value)
+        self.flat[self._checked(at)] = value
+
+
+_INTEGERS = {np.dtype(name): Integer(name) for name in INTEGERS}
+
+
+def _plain(value: Any) -> Any:
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def registers(dtype: Integer | Float, count: int) -> list[Any]:
+    return [dtype(nan if isinstance(dtype, Float) else -1)] * count
+
+
+def load(array: Any, at: int) -> Any:
+    return _plain(array[at])
+
+
+def load_if(wanted: bool, array: Any, at: int) -> Any:
+    flat = array.flat if isinstance(array, Pointer) else array
+    return _plain(array[at] if wanted else flat.dtype.type(0))
+
+
+def load_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) -> None:
+    for lane in range(count):
+        tile[slot + lane] = load(array, at + lane)
+
+
+read_vector = load_vector
+
+
+def store_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) -> None:
+    for lane in range(count):
+        array[at + lane] = tile[slot + lane]
+
+
+def _rounded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` in float64, rounded to the type of its first operand."""
+    return lambda x, *others: type(x)(function(*map(np.float64, (x, *others))))
+
+
+_NOT_IN_NUMPY = {
+    "erf": _rounded(math.erf),
+    "erfc": _rounded(math.erfc),
+    "fma": lambda x, y, z: type(x)(np.longdouble(x) * y + z),
+    "ldexp": lambda x, exponent: np.ldexp(x, np.int32(exponent)),
+}
+globals().update(
+    {name: _NOT_IN_NUMPY.get(name) or getattr(np, name.removeprefix("fast_")) for name in vocabulary.LIBDEVICE}
+)
+
+
+def where(condition: bool, x: Any, y: Any) -> Any:
+    return x if condition else y
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return x if x < y or x != x else y
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return x if x > y or x != x else y
+
+
+least, greatest, absolute, gcd = minimum, maximum, abs, math.gcd
+
+
+def quotient(x: int, y: int) -> int:
+    return (x - modulo(x, y)) // y
+
+
+def modulo(x: int, y: int) -> int:
+    return -(-x % abs(y)) if x < 0 else x % abs(y)
+
+
+def divide_index(index: int, multiplier: Any, shift: int) -> int:
+    """`multiplier` must be a NumPy scalar: its type says how wide the product is."""
+    return ((int(index) * int(multiplier) >> 8 * int(multiplier.itemsize)) + int(index)) >> int(shift)
+
+
+def integer_power(x: int, y: int) -> int:
+    return pow(x, max(y, 0), 1 << 64)
+
+
+def bitwise_count(x: int) -> int:
+    return x.bit_count()
+
+
+def bitcast(dtype: Integer | Float, x: Any) -> Any:
+    source = np.dtype(f"i{dtype.dtype.itemsize}").type(x) if isinstance(x, int) else x
+    return _plain(source.view(dtype.dtype))
+
+
+def from_float16(bits: int) -> np.float32:
+    return np.float32(np.uint16(bits).view(np.float16))
+
+
+def to_float16(x: Any) -> int:
+    return int(np.float16(x).view(np.uint16))
+
+
+def from_bfloat16(bits: int) -> np.float32:
+    return np.uint32(bits << 16).view(np.float32)
+
+
+def to_bfloat16(x: np.float32) -> int:
+    bits = int(x.view(np.uint32))
+    return 0x7FFF if x != x else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def _simulator() -> Any:
+    """numba's simulator puts a module for the current thread in place of a kernel's `cuda`."""
+    from numba.cuda.simulator.kernel import _get_kernel_context
+
+    return _get_kernel_context()
+
+
+def thread_index() -> int:
+    return int(_simulator().threadIdx.x)
+
+
+def block_index() -> int:
+    return int(_simulator().blockIdx.x)
+
+
+def block_count() -> int:
+    return int(_simulator().gridDim.x)
+
+
+def barrier() -> None:
+    _simulator().syncthreads()
+
+
+def shared_memory(dtype: Integer | Float, byte_offset: int) -> Pointer:
+    memory = _simulator().shared.array(0, np.dtype(np.uint8))[byte_offset:]
+    return Pointer(memory[: len(memory) - len(memory) % dtype.dtype.itemsize].view(dtype.dtype))
+
+
+_offered: list[Any] = [None] * MAX_THREADS  # the simulator runs one block at a time
+
+
+def shuffle(value: Any, lane: int) -> Any:
+    thread = thread_index()
+    _offered[thread] = value
+    barrier()
+    taken = _offered[thread - thread % WARP + lane % WARP]
+    barrier()
+    return taken
+
+
+def shuffle_xor(value: Any, mask: int) -> Any:
+    return shuffle(value, thread_index() ^ mask)
+
+
+def shuffle_up(value: Any, distance: int) -> Any:
+    lane = thread_index() % WARP
+    return shuffle(value, lane - distance if lane >= distance else lane)

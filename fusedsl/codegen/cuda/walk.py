@@ -1,0 +1,163 @@
+"""Places a thread in its row, and walks the row a tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from fusedsl.codegen.cuda.kernel import Kernel, times
+from fusedsl.codegen.cuda.tiles import Tile
+from fusedsl.schedule.cuda.facts import ancestors
+from fusedsl.schedule.cuda.passes import plan_passes
+from fusedsl.schedule.cuda.schedules import RowSchedule
+from fusedsl.schedule.nest import Store
+
+
+class Walk:
+    """In the kernel, `slot` is the team's number in its block, and `member` the thread's in its team.
+
+    `start` is the column of the thread's first element in this tile, and `left` how far the row
+    goes on from there.
+    """
+
+    def __init__(self, kernel: Kernel, schedule: RowSchedule) -> None:
+        self.kernel, self.schedule = kernel, schedule
+        layout = kernel.layout
+        self.across = range(layout.across)
+        self.along = range(layout.across, layout.across + layout.along)
+        varying = (pattern.access for pattern in layout.patterns if any(pattern.strides[layout.across :]))
+        self.plan = plan_passes(kernel.body, frozenset(varying))
+        self.teams = schedule.threads // schedule.team
+        self.step_length = schedule.tile_length // schedule.steps
+        self.end = "end" if schedule.split and schedule.storage != "registers" else "row_length"
+        self.bases: dict[int, list[str]] = {}  # each access's position at the row's start, as terms
+        lanes = schedule.vector if schedule.outer else 1
+        self.row_tile = Tile(kernel, 1, lanes, layout.across - 1, lambda access: kernel.narrowed(self.bases[access]))
+
+    @property
+    def has_spare_teams(self) -> bool:
+        """Whether the last block may have teams beyond the last row."""
+        return self.teams > 1
+
+    def place_thread(self) -> None:
+        kernel, schedule = self.kernel, self.schedule
+        inner, outer, count = ("slot", "member", self.teams) if schedule.outer else ("member", "slot", schedule.team)
+        kernel.line("thread = thread_index()")
+        if count == schedule.threads:
+            kernel.line(f"{inner}, {outer} = thread, 0")
+        else:
+            kernel.line(f"{inner}, {outer} = int32(thread & {count - 1}), int32(thread >> {count.bit_length() - 1})")
+        if not schedule.split:
+            kernel.line("block = block_index()")
+        elif schedule.outer:  # neighbouring blocks take neighbouring memory
+            kernel.divide("block_index()", "row_blocks", "part", "block")
+        elif self.across:
+            kernel.divide("block_index()", "parts", "block", "part")
+        else:
+            kernel.line("block, part = 0, block_index()")
+
+    def place_row(self) -> None:
+        kernel, schedule = self.kernel, self.schedule
+        lanes = self.row_tile.lanes
+        if self.has_spare_teams:
+            kernel.line(f"row = {kernel.index}(block * {schedule.rows_per_block} + {times('slot', lanes)})")
+            kernel.line("live = row < rows")
+            kernel.line(f"row = minimum(row, {kernel.index}(rows - {lanes}))  # spare teams repeat the last, unseen")
+        elif self.across:
+            kernel.line(f"row = {kernel.index}({times('block', lanes)})")
+        kernel.unravel("row", self.across)
+        coordinates = kernel.coordinates("row", self.across)
+        names: dict[str, str] = {}
+        for access, pattern in kernel.patterns.items():
+            terms = kernel.origin(access) + kernel.displacement(access, coordinates)
+            if pattern.by_part and schedule.split:
+                terms.append("part * part_stride")
+            base = kernel.narrowed(terms)
+            if terms and not base.isidentifier():
+                if base not in names:
+                    names[base] = kernel.fresh(f"{kernel.array(access)}_row")
+                    kernel.line(f"{names[base]} = {base}")
+                terms = [names[base]]
+            self.bases[access] = terms
+        if self.end == "end":
+            kernel.line(f"end = {kernel.index}(minimum(int64(part + 1) * span, int64(row_length)))")
+
+    @property
+    def lead(self) -> str:
+        """How far the thread's elements are from those of member 0."""
+        return times("member", 1 if self.schedule.outer else self.schedule.vector)
+
+    def start_row(self) -> None:
+        kernel, schedule = self.kernel, self.schedule
+        span = schedule.tile_length if schedule.storage == "registers" else "span"
+        kernel.line(f"start = {kernel.index}({f'part * {span} + ' if schedule.split else ''}{self.lead})")
+
+    def _measure(self, last: bool) -> str:
+        """Print `left`. In the pass that stores, a spare team has nothing left."""
+        kernel = self.kernel
+        left = f"{kernel.index}({self.end} - start)"
+        if last and self.has_spare_teams:
+            kernel.line(f"owned = where(live, {left}, {kernel.index}(0))")
+            return "owned"
+        kernel.line(f"left = {left}")
+        return "left"
+
+    @contextmanager
+    def tiles(self, last: bool, in_step: bool = False) -> Iterator[Tile]:
+        """Each tile of the row. With `in_step`, all threads of a block take the same number."""
+        kernel = self.kernel
+        if self.schedule.storage == "registers":
+            yield self.point_tile(self._measure(last))
+            return
+        self.start_row()
+        with kernel.under(f"while start{f' - {self.lead}' if in_step else ''} < {self.end}"):
+            yield self.point_tile(self._measure(last))
+            kernel.line(f"start = {kernel.index}(start + {self.schedule.tile_length})")
+
+    def point_tile(self, left: str) -> Tile:
+        kernel, schedule = self.kernel, self.schedule
+        skipped = times("step", self.step_length) if schedule.steps > 1 else "0"
+        column = ["start", skipped] if schedule.steps > 1 else ["start"]
+        coordinates = kernel.coordinates("column", self.along)
+
+        def is_dense(access: int) -> bool:
+            return len(self.along) == 1 and kernel.stride(access, self.along[0]) == "1"
+
+        def position(access: int) -> str:
+            if is_dense(access):  # a constant added outside the cast becomes part of the instruction
+                return " + ".join(self.bases[access] + column)
+            return kernel.narrowed(self.bases[access] + kernel.displacement(access, coordinates))
+
+        def locate() -> None:
+            if any(kernel.displacement(access, coordinates) and not is_dense(access) for access in kernel.patterns):
+                kernel.line(f"column = {kernel.narrowed(column)}")
+                kernel.unravel("column", self.along)
+
+        lane_axis = self.across.stop - 1 if schedule.outer else self.along.stop - 1
+        remaining = f"{left} - {skipped}".removesuffix(" - 0") if kernel.layout.ragged else None
+        return Tile(kernel, schedule.steps, schedule.vector, lane_axis, position, locate, f"{skipped} < {left}", remaining)
+
+    def prepare_row_values(self, roots: Iterable[int]) -> None:
+        """Compute, once for the row, all that the points of `roots` need and do not vary in."""
+        kernel, tile = self.kernel, self.row_tile
+        values, roots = kernel.body.values, list(roots)
+        needed = [at for at in ancestors(kernel.body, roots, kernel.known) if at in self.plan.row_values]
+        if not needed:
+            return
+        tile.load(tile.early_loads(needed))
+        inside = set(needed)
+        used = {arg for at, value in enumerate(values) if at not in inside for arg in value.args}
+        used |= {store.value for store in kernel.body.stores}
+        places = tile.hold(at for at in needed if at in used and at not in kernel.known)
+        with tile.points(list(places), ()) as terms:
+            tile.keep(places, terms)
+        tile.publish(places)
+
+    def store_row(self, stores: Sequence[Store]) -> None:
+        if not stores:
+            return
+        kernel, tile = self.kernel, self.row_tile
+        tests = ["live"] * self.has_spare_teams + ["member == 0"] * (self.schedule.team > 1)
+        kernel.paragraph("Store the row's results.")
+        with kernel.under(f"if {' and '.join(tests)}" if tests else None), tile.points((), stores):
+            pass

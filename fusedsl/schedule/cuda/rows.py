@@ -1,0 +1,269 @@
+"""Schedules for reductions, normalisations and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusedsl.graph.primitives import ITEMSIZE
+from fusedsl.schedule.cuda.device import WARP, DeviceProperties
+from fusedsl.schedule.cuda.facts import facts_of
+from fusedsl.schedule.cuda.passes import plan_passes
+from fusedsl.schedule.cuda.rewrites import with_algorithms
+from fusedsl.schedule.cuda.schedules import RowSchedule
+from fusedsl.schedule.cuda.survey import (
+    best_vector,
+    bulk_traffic,
+    ceil_div,
+    clamp,
+    next_power_of_two,
+    row_axes,
+    varying_accesses,
+    vector_refusal,
+)
+from fusedsl.schedule.nest import Body, Nest
+
+LINE_BYTES = 128  # neighbouring threads should cover at least this much
+SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
+BUSY_THREADS = 512  # per multiprocessor: with 64 bytes in flight each, enough to hide latency
+SPLIT_THREADS = 1024  # per multiprocessor, that splitting rows aims for
+
+HELD_STEPS = (1, 2, 3, 4, 6, 8, 12, 16)  # few, so that rows of similar length share a kernel
+EASY_WORDS = 32  # registers of row data in a thread that leave occupancy high
+MAX_WORDS = 64  # and that still fit beside the rest, in a block of 512 threads
+STREAM_WORDS = 32  # registers for the loads in flight of a streaming thread
+MAX_UNROLLED_COST = 1024  # instructions in a streaming thread's tile
+MIN_TILES_PER_PART = 4  # so that a part's closing merge is a small share of its work
+MIN_SPLIT_ELEMENTS = 16384  # in a block's rows; a second launch takes longer than fewer would
+MAX_PARTS = 1024
+SERIAL_ROW = 32  # up to this length, one thread takes an outer row alone
+MIN_ROWS_PER_COLUMN_PART = 8  # so that partial column sums add little traffic
+COLUMN_WAVES = 2
+
+
+def part_count(rows: int, row_length: int, schedule: RowSchedule, device: DeviceProperties) -> int:
+    """How many blocks should share a row."""
+    wanted = device.multiprocessors * SPLIT_THREADS // schedule.threads
+    possible = row_length // (schedule.tile_length * MIN_TILES_PER_PART)
+    return clamp(min(wanted // ceil_div(rows, schedule.rows_per_block), possible), 1, MAX_PARTS)
+
+
+def column_blocks(rows: int, schedule: RowSchedule, device: DeviceProperties) -> int:
+    """The grid of a kernel whose blocks each take many rows, and keep partial column sums."""
+    needed = ceil_div(rows, schedule.rows_per_block)
+    resident = device.multiprocessors * max(COLUMN_WAVES * LARGE_BLOCK // schedule.threads, 1)
+    waves = clamp(needed // MIN_ROWS_PER_COLUMN_PART, 1, resident)
+    return min(needed, ceil_div(waves, device.multiprocessors) * device.multiprocessors)
+
+
+def merge_schedule(rows: int, scanning: bool) -> RowSchedule:
+    """For the launch that merges the parts of split rows: little data, so it goes for many threads."""
+    if scanning:
+        return RowSchedule(BLOCK, BLOCK if rows < WARP else 1, 1, 4, outer=rows >= WARP)
+    width = 1 if rows < 8 else 8 if rows < 2048 else WARP
+    return RowSchedule(BLOCK, BLOCK // width, 1, 4, outer=width > 1)
+
+
+def cached_loads(nest: Nest) -> tuple[int, ...]:
+    """The loads to keep in shared memory: those read again, unless all rows share them in cache.
+
+    They are positions in the body as `with_algorithms` has left it, which is the one in `nest`.
+    """
+    body, (across, along) = nest.body, row_axes(nest.geometry)
+    plan, own = plan_passes(body, varying_accesses(nest, along)), varying_accesses(nest, across)
+    loads = [at for each in plan.passes for at in each.loads if not own or body.values[at].attr in own]
+    return tuple(sorted({at for at in loads if loads.count(at) > 1}))
+
+
+def exchange_bytes(body: Body, schedule: RowSchedule) -> int:
+    """Shared memory through which the warps of a team merge their states."""
+    warps = schedule.threads // WARP
+    teams = schedule.threads // schedule.team
+    if not schedule.outer:
+        slots = warps * (schedule.steps if body.scans else 1) if schedule.team > WARP else 0
+    else:
+        groups = min(schedule.team, warps)
+        slots = groups * teams * schedule.vector if groups > 1 else 0
+    dtypes = [dtype for at in body.reductions + body.scans for dtype in state_dtypes(body, at)]
+    return sum(ceil_div(slots * ITEMSIZE[dtype], 16) * 16 for dtype in dtypes)
+
+
+def state_dtypes(body: Body, at: int) -> tuple[str, ...]:
+    value = body.values[at]
+    if value.op in ("argmin", "argmax"):
+        return tuple(body.values[arg].dtype for arg in value.args)
+    if value.op == "squared_deviations":
+        return (value.dtype,) * 3
+    return (value.dtype,) * (2 if value.attr in ("exp", "merge exp") else 1)
+
+
+def cache_slots(row_length: int, schedule: RowSchedule) -> int:
+    """The elements of each array of a block that holds its rows in shared memory."""
+    per_step = schedule.tile_length // schedule.steps
+    return ceil_div(row_length, per_step) * schedule.threads * schedule.vector
+
+
+def shared_bytes(nest: Nest, schedule: RowSchedule) -> int:
+    body = with_algorithms(nest.body, schedule.storage == "registers")
+    total = exchange_bytes(body, schedule)
+    if schedule.storage == "shared":
+        itemsizes = sum(ITEMSIZE[body.values[at].dtype] for at in cached_loads(Nest(body, nest.geometry)))
+        total += itemsizes * cache_slots(nest.geometry.row_length, schedule)
+    return total
+
+
+class RowScheduler:
+    """Builds the schedules of one nest. `outer` and the vector follow from its strides."""
+
+    def __init__(self, nest: Nest, device: DeviceProperties) -> None:
+        self.nest, self.device = nest, device
+        geometry = nest.geometry
+        self.rows, self.length = geometry.rows, geometry.row_length
+        self.facts = facts_of(nest.body)
+        across, along = row_axes(geometry)
+        self.varying = varying_accesses(nest, along)
+        bulk = bulk_traffic(nest)
+        self.busy = device.multiprocessors * BUSY_THREADS
+
+        def spacing(axes: tuple[int, ...]) -> float:
+            """Bytes fetched per point, if neighbouring threads are neighbours on the last of `axes`."""
+            if not axes:
+                return float("inf")
+            strides = (abs(geometry.accesses[item.access].strides[axes[-1]]) for item in bulk)
+            return sum(min((s or 32) * item.itemsize, 32) for s, item in zip(strides, bulk, strict=True))
+
+        self.outer = spacing(across) < spacing(along)
+        if self.length <= SERIAL_ROW and self.rows >= self.busy // 4:
+            # Rows that read nothing of their own along the way gain nothing from a team.
+            own = varying_accesses(nest, across) & self.varying
+            self.outer |= not any(item.access in own for item in self.facts.traffic)
+        if nest.body.scans and self.rows < WARP:  # one thread to a row would leave warps empty
+            self.outer = False
+        self.vector = best_vector(geometry, bulk, across if self.outer else along, tail_allowed=not self.outer)
+        itemsize = max(item.itemsize for item in bulk)
+        self.line = min(LINE_BYTES // (itemsize * self.vector), WARP)  # threads that cover one
+
+    def choose(self) -> RowSchedule:
+        streamed = self.streamed()
+        if self.nest.body.scans:
+            return streamed
+        revisits = self.facts.passes > 1 or self.facts.has_columns
+        held = self.held(EASY_WORDS, BLOCK if revisits else SMALL_BLOCK)
+        if held is None and revisits:
+            held = self.held(MAX_WORDS, LARGE_BLOCK)
+        # A few blocks cannot draw the whole bandwidth, however seldom they read.
+        if held is not None and (not streamed.split or self._fills_chip(held) or self.facts.has_columns):
+            return held
+        cached = self.cached() if self.facts.passes > 1 else None
+        return cached if cached is not None and (not streamed.split or self._fills_chip(cached)) else streamed
+
+    def _fills_chip(self, schedule: RowSchedule) -> bool:
+        return 2 * ceil_div(self.rows, schedule.rows_per_block) >= self.device.multiprocessors
+
+    def _fitting(self, schedule: RowSchedule) -> RowSchedule | None:
+        return schedule if shared_bytes(self.nest, schedule) <= self.device.shared_bytes_per_block else None
+
+    def held(self, words: int, max_threads: int) -> RowSchedule | None:
+        """The row in registers, with at most `words` of it in a thread."""
+        per_step = plan_passes(with_algorithms(self.nest.body, True), self.varying).words * self.vector
+        most = min(words // per_step, HELD_STEPS[-1] if self.vector == 1 or words > EASY_WORDS else 8)
+        if most == 0:
+            return None
+        most = max(steps for steps in HELD_STEPS if steps <= most)
+        units = self.length if self.outer else ceil_div(self.length, self.vector)
+        team = next_power_of_two(ceil_div(units, most))
+        if self.outer:
+            max_team = max_threads // min(self.line, next_power_of_two(ceil_div(self.rows, self.vector)))
+            teams = ceil_div(self.rows, self.vector)
+        else:
+            max_team, teams = max_threads, self.rows
+            team = max(team, min(next_power_of_two(units), self.line))
+        if team > max_team:
+            return None
+        while teams * team < self.busy and units > 2 * team and team < max_team:
+            team *= 2
+        steps = next(steps for steps in HELD_STEPS if steps * team >= units)
+        threads = max(SMALL_BLOCK, team * (max_threads // max_team))
+        return self._fitting(RowSchedule(threads, team, self.vector, steps, self.outer, "registers"))
+
+    def cached(self) -> RowSchedule | None:
+        """The row in shared memory."""
+        if not cached_loads(Nest(with_algorithms(self.nest.body, False), self.nest.geometry)):
+            return None
+        team = LARGE_BLOCK // self.line if self.outer else LARGE_BLOCK
+        return self._fitting(RowSchedule(LARGE_BLOCK, team, self.vector, self._steps(), self.outer, "shared"))
+
+    def _steps(self) -> int:
+        plan = plan_passes(with_algorithms(self.nest.body, False), self.varying)
+        words = self.vector * max(1, *(len(each.loads) for each in plan.passes))
+        words *= 2 if any(item.itemsize == 8 for item in self.facts.traffic) else 1
+        steps = 8 if self.outer or self.vector == 1 else 4
+        while steps > 1 and (
+            steps * words > STREAM_WORDS or steps * self.vector * self.facts.cost > MAX_UNROLLED_COST
+        ):
+            steps //= 2
+        return steps
+
+    def streamed(self) -> RowSchedule:
+        steps = self._steps()
+        schedule = self._streamed_outer(steps) if self.outer else self._streamed_inner(steps)
+        while schedule.team > 1 and self._fitting(schedule) is None:  # only with dozens of reductions
+            schedule = replace(schedule, team=schedule.team // 2)
+        idle = ceil_div(self.rows, schedule.rows_per_block) * schedule.threads < self.busy
+        large = self.length * min(self.rows, schedule.rows_per_block) >= MIN_SPLIT_ELEMENTS
+        if idle and large and part_count(self.rows, self.length, schedule, self.device) > 1:
+            return replace(schedule, split=True)
+        return schedule
+
+    def _streamed_inner(self, steps: int) -> RowSchedule:
+        units = ceil_div(self.length, self.vector)
+        team = clamp(next_power_of_two(ceil_div(units, steps)), min(next_power_of_two(units), self.line), BLOCK)
+        # With rows to spare, a smaller team spends less of its time merging.
+        while team > WARP and self.rows * team >= 2 * self.busy and units < team * steps * MIN_TILES_PER_PART:
+            team //= 2
+        steps = min(steps, next_power_of_two(ceil_div(units, team)))
+        return RowSchedule(max(team, SMALL_BLOCK), team, self.vector, steps)
+
+    def _streamed_outer(self, steps: int) -> RowSchedule:
+        teams = ceil_div(self.rows, self.vector)
+        if self.nest.body.scans:
+            return RowSchedule(clamp(next_power_of_two(teams), WARP, SMALL_BLOCK), 1, self.vector, steps, True)
+        team = next_power_of_two(ceil_div(self.busy, teams))
+        team = min(team, next_power_of_two(ceil_div(self.length, steps * MIN_TILES_PER_PART)))
+        team = clamp(team, BLOCK // min(next_power_of_two(teams), BLOCK), BLOCK // min(self.line, next_power_of_two(teams)))
+        return RowSchedule(BLOCK, team, self.vector, steps, outer=True)
+
+    def alternatives(self, chosen: RowSchedule) -> Iterator[RowSchedule | None]:
+        """Those that need fewer registers come first."""
+        streamed = self.streamed()
+        if chosen.storage == "registers" and chosen.steps > 1 and chosen.threads < LARGE_BLOCK:
+            steps = next(steps for steps in HELD_STEPS if 2 * steps >= chosen.steps)
+            team = 2 * chosen.team
+            yield replace(chosen, threads=max(team, chosen.threads * (1 + chosen.outer)), team=team, steps=steps)
+        if self.facts.passes > 1 and chosen.storage == "registers":
+            yield self.cached()
+        yield streamed
+        yield replace(streamed, steps=1)
+        yield replace(streamed, steps=1, vector=1)
+        yield replace(streamed, split=not streamed.split)
+        if not self.nest.body.scans:
+            yield self.held(MAX_WORDS, LARGE_BLOCK)
+            yield self.cached()
+        team = WARP if self.outer else 1
+        yield RowSchedule(SMALL_BLOCK, team, 1, streamed.steps, outer=not self.outer)
+
+
+def row_refusal(nest: Nest, schedule: RowSchedule, device: DeviceProperties) -> str | None:
+    geometry = nest.geometry
+    if schedule.storage not in ("registers", "shared", "stream"):
+        return f"there is no storage called {schedule.storage!r}"
+    if schedule.split and schedule.storage != "stream":
+        return "a row that is split over blocks must be streamed"
+    if nest.body.scans and (schedule.storage != "stream" or (schedule.outer and schedule.team > 1)):
+        return "a scan must be streamed, and an outer scan by one thread to a row"
+    if schedule.storage == "registers" and geometry.row_length > schedule.tile_length:
+        return f"a row of {geometry.row_length} does not fit a tile of {schedule.tile_length}"
+    if (needed := shared_bytes(nest, schedule)) > device.shared_bytes_per_block:
+        return f"it needs {needed} bytes of shared memory, and a block has {device.shared_bytes_per_block}"
+    across, along = row_axes(geometry)
+    return vector_refusal(geometry, across if schedule.outer else along, schedule.vector, not schedule.outer)
