@@ -19,7 +19,9 @@ def affine(extents, make_input=None, dtype="float32"):
 
 
 def transposed(extents, dtype="float32"):
-    return affine(extents, lambda b: b.random(dtype, shape=(*extents[:-2], *extents[:-3:-1])).swapaxes(-1, -2), dtype)
+    return affine(
+        extents, lambda b: b.random(dtype, shape=(*extents[:-2], *extents[:-3:-1])).swapaxes(-1, -2), dtype
+    )
 
 
 def in_place_with_flags(extents):
@@ -36,7 +38,12 @@ def padded_and_gathered(extents):
     rows, length = extents
     b = NestBuilder(extents)
     inside = b.op("less", b.constant(1, "int32"), b.index((0, 1)))
-    padded = b.value("load_if", "float32", inside, attr=b.raw_access(b.random(shape=(rows, length - 2)), -2, (length - 2, 1)))
+    padded = b.value(
+        "load_if",
+        "float32",
+        inside,
+        attr=b.raw_access(b.random(shape=(rows, length - 2)), -2, (length - 2, 1)),
+    )
     picks = b.load(b.rng.integers(-1, 5, (rows, 1)))
     valid = b.op("less_equal", b.constant(0, "int64"), picks)
     offset = b.op("multiply", picks, b.constant(length, "int64"))
@@ -73,7 +80,9 @@ def searches(extents, reduced):
 
 def softmax(extents, reduced, dtype="float32", data=None):
     b = NestBuilder(extents, reduced)
-    x = b.cast(b.load(b.random(dtype) if data is None else data, "x"), "float32" if dtype == "float16" else dtype)
+    x = b.cast(
+        b.load(b.random(dtype) if data is None else data, "x"), "float32" if dtype == "float16" else dtype
+    )
     e = b.op("exp", b.op("subtract", x, b.op("max", x, name="peak")), name="e")
     b.store(b.cast(b.op("divide", e, b.op("sum", e, name="total")), dtype))
     return b
@@ -134,7 +143,9 @@ CASES = {
     "transpose of doubles": partial(transposed, (18, 34), "float64"),
     "tiny rows": partial(statistics, (50, 3), (1,)),
     "rows of small integers": partial(statistics, (9, 48), (1,), "int8"),
-    "rows that end inside a vector": partial(statistics, (3, 301), (1,), make_input=lambda b: b.random(shape=(3, 304))[:, :301]),
+    "rows that end inside a vector": partial(
+        statistics, (3, 301), (1,), make_input=lambda b: b.random(shape=(3, 304))[:, :301]
+    ),
     "full reduction": partial(statistics, (1, 33001), (1,)),
     "columns": partial(statistics, (70, 40), (0,), "float64"),
     "few long columns": partial(statistics, (8200, 4), (0,)),

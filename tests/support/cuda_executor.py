@@ -105,7 +105,9 @@ def arguments_of(launch, arrays, scratch, scalars):
 
 def run_in_python(nest, schedule, arrays, scalars, run_launch=run_launch):
     sequence = launches(nest, schedule, SMALL_DEVICE)
-    scratch = [np.full(count, -1 if "int" in dtype else np.nan).astype(dtype) for dtype, count in sequence.scratch]
+    scratch = [
+        np.full(count, -1 if "int" in dtype else np.nan).astype(dtype) for dtype, count in sequence.scratch
+    ]
     with np.errstate(all="ignore"):
         for launch in sequence.launches:
             run_launch(launch, arguments_of(launch, arrays, scratch, scalars))

@@ -80,9 +80,13 @@ class NestBuilder:
         self.stores.append(Store(self.values[loaded].attr, at, "point"))
 
     def nest(self):
-        buffers = tuple(Buffer(array.dtype.name, name) for array, name in zip(self.arrays, self.names, strict=True))
+        buffers = tuple(
+            Buffer(array.dtype.name, name) for array, name in zip(self.arrays, self.names, strict=True)
+        )
         scalars = tuple(number.dtype.name for number in self.scalars)
-        body = Body(buffers, tuple(self.accesses), scalars, tuple(self.values), tuple(self.stores), self.fastmath)
+        body = Body(
+            buffers, tuple(self.accesses), scalars, tuple(self.values), tuple(self.stores), self.fastmath
+        )
         reach = max(
             abs(offset) + sum(abs(stride) * (n - 1) for stride, n in zip(strides, self.extents, strict=True))
             for offset, strides in self.patterns
@@ -97,7 +101,9 @@ def span_of(array):
     """All the bytes that `array` spans, and how far into them its first element lies."""
     upright = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), None)]
     low, high = np.lib.array_utils.byte_bounds(array)
-    return np.lib.stride_tricks.as_strided(upright.view(np.uint8), (high - low,), (1,)), array.ctypes.data - low
+    return np.lib.stride_tricks.as_strided(
+        upright.view(np.uint8), (high - low,), (1,)
+    ), array.ctypes.data - low
 
 
 def clone(array):
@@ -115,7 +121,9 @@ def outcomes(builder, run, schedule, nest=None):
     got, wanted = ([clone(array) for array in builder.arrays] for _ in range(2))
     run(nest, schedule, got, builder.scalars)
     interpret(nest, wanted, builder.scalars)
-    return [(span_of(a)[0].view(a.dtype), span_of(b)[0].view(b.dtype)) for a, b in zip(got, wanted, strict=True)]
+    return [
+        (span_of(a)[0].view(a.dtype), span_of(b)[0].view(b.dtype)) for a, b in zip(got, wanted, strict=True)
+    ]
 
 
 def check(builder, run, schedule, nest=None):
@@ -126,4 +134,6 @@ def check(builder, run, schedule, nest=None):
         else:
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale / 8, err_msg=message)
+            np.testing.assert_allclose(
+                got, wanted, rtol=tolerance, atol=tolerance * scale / 8, err_msg=message
+            )

@@ -73,7 +73,12 @@ class Accumulator:
         self.kernel, self.at, self.combiner, self.lanes = kernel, at, combiner, lanes
         self.value = kernel.body.values[at]
         self.name = self.value.name or f"row_{self.value.op.removeprefix('squared_')}"
-        extra = {"argmin": ["best"], "argmax": ["best"], "squared_deviations": ["count", "mean"], "sum": ["peak"]}
+        extra = {
+            "argmin": ["best"],
+            "argmax": ["best"],
+            "squared_deviations": ["count", "mean"],
+            "sum": ["peak"],
+        }
         others = extra[self.value.op] if len(combiner.dtypes) > 1 else []
         self.fields = [*(f"{self.name}_{field}" for field in others), self.name]
         self.state = Variables(kernel, self.fields, combiner.dtypes, lanes)
@@ -145,7 +150,9 @@ class CompensatedSum(TiledSum):
         new_total = do("add", total, tile)
         lost = do("subtract", tile, do("subtract", new_total, total))
         # An infinite total must stay infinite, and what it lost would make it NaN.
-        finite = self.kernel.apply("less", "bool", do("absolute", lost), self.kernel.constant(np.inf, lost.dtype))
+        finite = self.kernel.apply(
+            "less", "bool", do("absolute", lost), self.kernel.constant(np.inf, lost.dtype)
+        )
         self.tile.set((do("where", finite, lost, *self.combiner.start()),))
         self.state.set((new_total,))
 
@@ -159,7 +166,9 @@ class TiledWelford(Accumulator):
     def __init__(self, kernel: Kernel, at: int, combiner: Combiner[Term], lanes: int) -> None:
         super().__init__(kernel, at, combiner, lanes)
         dtype = self.value.dtype
-        self.tile = Variables(kernel, ["tile_count", "tile_gaps", "tile_squares"], ("int32", dtype, dtype), lanes)
+        self.tile = Variables(
+            kernel, ["tile_count", "tile_gaps", "tile_squares"], ("int32", dtype, dtype), lanes
+        )
 
     def begin_tile(self) -> None:
         self.tile.set(tuple(self.kernel.constant(0, dtype) for dtype in self.tile.dtypes))
@@ -181,8 +190,12 @@ class TiledWelford(Accumulator):
         count = do("add", count, do("cast", seen))
         shift = do("divide", gaps, count)
         # Squares that overflow must give inf, and not inf - inf.
-        excess = do("least", do("multiply", gaps, shift), self.kernel.constant(float(np.finfo(dtype).max), dtype))
-        self.state.set((count, do("add", mean, shift), do("add", deviations, do("subtract", squares, excess))))
+        excess = do(
+            "least", do("multiply", gaps, shift), self.kernel.constant(float(np.finfo(dtype).max), dtype)
+        )
+        self.state.set(
+            (count, do("add", mean, shift), do("add", deviations, do("subtract", squares, excess)))
+        )
 
     def end_row(self) -> None:
         count, mean, deviations = self.state.get()

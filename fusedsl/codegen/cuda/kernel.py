@@ -20,19 +20,28 @@ class Kernel(Printer):
         self.index = layout.index
         self.patterns = {pattern.access: pattern for pattern in layout.patterns}
         self.sizes: dict[Label, str] = {
-            label: label if label in _FIXED_SIZES else self.fresh(label) for label in labels if isinstance(label, str)
+            label: label if label in _FIXED_SIZES else self.fresh(label)
+            for label in labels
+            if isinstance(label, str)
         }
         facts = facts_of(body)
         self.buffers = {
-            at: self.fresh(body.buffers[at].name or ("out" if at in body.written else "data")) for at in facts.buffers
+            at: self.fresh(body.buffers[at].name or ("out" if at in body.written else "data"))
+            for at in facts.buffers
         }
         wishes = {value.attr: value.name for value in body.values if value.op == "scalar"}
         self.scalars = {at: self.fresh(wishes[at] or "scalar") for at in facts.scalars}
         for label in labels:
             if not isinstance(label, str):
                 what, access, axis = label
-                self.sizes[label] = self.fresh(f"{self.array(access)}_{what}{axis if what == 'stride' else ''}")
-        self._parameters = [*self.buffers.values(), *self.scalars.values(), *map(self.sizes.__getitem__, labels)]
+                self.sizes[label] = self.fresh(
+                    f"{self.array(access)}_{what}{axis if what == 'stride' else ''}"
+                )
+        self._parameters = [
+            *self.buffers.values(),
+            *self.scalars.values(),
+            *map(self.sizes.__getitem__, labels),
+        ]
         self._names: dict[object, str] = {}
         # Values that any later code may use: their text, and how tightly it binds.
         self.known: dict[int, tuple[str, int]] = {}

@@ -118,7 +118,9 @@ class Printer:
     def _settle(self, term: Term, last: bool) -> None:
         """`last` says that the term is all that the next assignment takes."""
         needs = (*term.spelling.needs, *[0] * len(term.operands))
-        texts = [f"({x.text})" if x.binds < need else x.text for x, need in zip(term.operands, needs, strict=False)]
+        texts = [
+            f"({x.text})" if x.binds < need else x.text for x, need in zip(term.operands, needs, strict=False)
+        ]
         term.text, term.binds = term.spelling.template.format(*texts), term.spelling.binds
         if term.name or term.uses > 1 or (len(term.text) > MAX_FOLDED and not last):
             self._temporaries += not term.name
@@ -127,8 +129,12 @@ class Printer:
             term.text, term.binds = name, ATOM
 
     def _write_assignment(self, targets: Sequence[str], terms: Sequence[Term]) -> None:
-        pairs = [(target, term.text) for target, term in zip(targets, terms, strict=True) if target != term.text]
-        reads_earlier = any(target in text for at, (target, _) in enumerate(pairs) for _, text in pairs[at + 1 :])
+        pairs = [
+            (target, term.text) for target, term in zip(targets, terms, strict=True) if target != term.text
+        ]
+        reads_earlier = any(
+            target in text for at, (target, _) in enumerate(pairs) for _, text in pairs[at + 1 :]
+        )
         if reads_earlier:
             pairs = [(", ".join(target for target, _ in pairs), ", ".join(text for _, text in pairs))]
         for target, text in pairs:
@@ -142,7 +148,9 @@ class Printer:
         code = "\n".join(self._lines)
         used = sorted(vocabulary.NAMES.intersection(re.findall(r"\w+", re.sub("#.*", "", code))))
         imports = _listing("from fusedsl.codegen.cuda.primitives import (", used, ")")
-        return f'{imports}\n\n\n{_listing(f"def {name}(", parameters, "):")}\n{INDENT}"""{summary}"""\n{code}\n'
+        return (
+            f'{imports}\n\n\n{_listing(f"def {name}(", parameters, "):")}\n{INDENT}"""{summary}"""\n{code}\n'
+        )
 
 
 def _listing(opening: str, names: Sequence[str], closing: str) -> str:

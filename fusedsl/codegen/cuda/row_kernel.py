@@ -49,7 +49,9 @@ class RowKernel:
         passes = self.walk.plan.passes
         for number, each in enumerate(passes, 1):
             if each.roots:
-                self._write_pass(each, f"Pass {number}: " if len(passes) > 1 else "", last=number == len(passes))
+                self._write_pass(
+                    each, f"Pass {number}: " if len(passes) > 1 else "", last=number == len(passes)
+                )
         self.walk.store_row(self.walk.plan.row_stores)
 
     def _write_pass(self, each: Pass, title: str, last: bool) -> None:
@@ -83,7 +85,9 @@ class RowKernel:
             for accumulator in accumulators:
                 getattr(accumulator, method)()
 
-    def _write_tile(self, tile: Tile, each: Pass, accumulators: Sequence[Accumulator], streamed: bool) -> None:
+    def _write_tile(
+        self, tile: Tile, each: Pass, accumulators: Sequence[Accumulator], streamed: bool
+    ) -> None:
         kernel, values = self.kernel, self.body.values
         self._fetch(tile, each)
         if streamed:
@@ -100,7 +104,9 @@ class RowKernel:
             for at in each.folds:
                 if at in self.column_totals:
                     total = kernel.reference(f"{self.column_totals[at]}[{tile.slot}]", values[at].dtype)
-                    kernel.assign([total.text], [kernel.apply("add", total.dtype, total, terms[values[at].args[0]])])
+                    kernel.assign(
+                        [total.text], [kernel.apply("add", total.dtype, total, terms[values[at].args[0]])]
+                    )
         tile.publish(places)
         if streamed:
             self._each(accumulators, "end_tile")
@@ -122,7 +128,9 @@ class RowKernel:
         with tile.step_loop(), tile.in_bounds(addressed=False):
             for at in loads:
                 if at in self.caches:
-                    tile.copy_vector(self.caches[at], position, arrays[at], values[at].dtype, at not in self.filled)
+                    tile.copy_vector(
+                        self.caches[at], position, arrays[at], values[at].dtype, at not in self.filled
+                    )
                     self.filled.add(at)
 
     def _declare_caches(self) -> None:
@@ -151,4 +159,6 @@ class RowKernel:
         for store in stores:
             walk.bases[store.access] = [kernel.narrowed(["part * part_stride"])]
         with walk.tiles(last=False) as tile, tile.step_loop(), tile.in_bounds():
-            tile.store_vectors({store.access: self.column_totals[store.value] for store in stores}, tile.step_slot)
+            tile.store_vectors(
+                {store.access: self.column_totals[store.value] for store in stores}, tile.step_slot
+            )

@@ -25,7 +25,9 @@ class Scan:
         self.combiner = combiner_for(kernel, kernel.body, at)
         self.name = self.value.name or self.value.op
         wish = f"{self.name}_carry"
-        self.carry = kernel.fresh(wish) if lanes == 1 else f"{kernel.declare(wish, self.value.dtype, lanes)}[lane]"
+        self.carry = (
+            kernel.fresh(wish) if lanes == 1 else f"{kernel.declare(wish, self.value.dtype, lanes)}[lane]"
+        )
         self.running, self.before = kernel.fresh("running"), kernel.fresh("before")
 
     @property
@@ -44,7 +46,9 @@ class Scan:
         return self.combiner.merge((earlier,), (later,))[0]
 
     def choice(self, test: str, yes: Term, no: Term) -> Term:
-        return self.kernel.apply("where", self.value.dtype, self.kernel.reference(test, "bool", COMPARISON), yes, no)
+        return self.kernel.apply(
+            "where", self.value.dtype, self.kernel.reference(test, "bool", COMPARISON), yes, no
+        )
 
     def put(self, place: str, term: Term) -> None:
         self.kernel.assign([place], [term])
@@ -130,10 +134,15 @@ class ScanKernel:
         rank = "member" if width == self.schedule.team else f"member & {WARP - 1}"
         with self.kernel.under(f"for level in unrolled({width.bit_length() - 1})"):
             for scan in self.scans:
-                longer = scan.joined(scan.call(f"shuffle_up({scan.running}, 1 << level)"), scan.get(scan.running))
+                longer = scan.joined(
+                    scan.call(f"shuffle_up({scan.running}, 1 << level)"), scan.get(scan.running)
+                )
                 scan.put(scan.running, scan.choice(f"{rank} >= 1 << level", longer, scan.get(scan.running)))
         for scan in self.scans:
-            scan.put(scan.before, scan.choice(f"{rank} > 0", scan.call(f"shuffle_up({scan.running}, 1)"), scan.identity))
+            scan.put(
+                scan.before,
+                scan.choice(f"{rank} > 0", scan.call(f"shuffle_up({scan.running}, 1)"), scan.identity),
+            )
 
     def _join_warps(self, tile: Tile) -> None:
         kernel, schedule = self.kernel, self.schedule

@@ -35,7 +35,9 @@ class _Sequence:
 
     def add(self, nest: Nest, sources: Sources, schedule: CudaSchedule) -> None:
         if facts_of(nest.body).has_columns:
-            held = isinstance(schedule, RowSchedule) and schedule.storage == "registers" and not schedule.outer
+            held = (
+                isinstance(schedule, RowSchedule) and schedule.storage == "registers" and not schedule.outer
+            )
             if held and nest.body.column_sums:
                 assert isinstance(schedule, RowSchedule)
                 self._add_rows_with_columns(nest, sources, schedule)
@@ -53,7 +55,9 @@ class _Sequence:
             if schedule.split:
                 self._add_split(nest, sources, schedule)
             else:
-                self.launches.append(row_launch(name, nest, sources, schedule, row_axes(nest.geometry), Parts()))
+                self.launches.append(
+                    row_launch(name, nest, sources, schedule, row_axes(nest.geometry), Parts())
+                )
 
     def _add_split(self, nest: Nest, sources: Sources, schedule: RowSchedule) -> None:
         body, geometry = nest
@@ -62,7 +66,11 @@ class _Sequence:
         tiles = ceil_div(length, schedule.tile_length)
         span = ceil_div(tiles, part_count(rows, length, schedule, self.device)) * schedule.tile_length
         count = ceil_div(length, span)
-        cut = stages.split_scans(body) if body.scans else stages.split_reductions(body, varying_accesses(nest, axes[1]))
+        cut = (
+            stages.split_scans(body)
+            if body.scans
+            else stages.split_reductions(body, varying_accesses(nest, axes[1]))
+        )
         geometry, sources, by_part = self._with_scratch(geometry, sources, cut.scratch, axes[0], count)
         for walks, stage in cut.bodies:
             if walks == "points":
@@ -80,18 +88,24 @@ class _Sequence:
         geometry, sources, by_part = self._with_scratch(nest.geometry, sources, cut.scratch, axes[1], count)
         (_, rows), (_, columns) = cut.bodies
         parts = Parts(blocks, 0, by_part, self._part_stride(geometry, axes[1]))
-        self.launches.append(row_launch("rows_and_columns", Nest(rows, geometry), sources, schedule, axes, parts))
+        self.launches.append(
+            row_launch("rows_and_columns", Nest(rows, geometry), sources, schedule, axes, parts)
+        )
         self._add_merge(Nest(columns, geometry), sources, axes[1], by_part, count)
 
     def _add_rows_then_columns(self, nest: Nest, sources: Sources, schedule: CudaSchedule) -> None:
         rows, columns, scratch = stages.rows_then_columns(nest.body)
-        geometry, sources, _ = self._with_scratch(nest.geometry, sources, scratch, row_axes(nest.geometry)[0], 1)
+        geometry, sources, _ = self._with_scratch(
+            nest.geometry, sources, scratch, row_axes(nest.geometry)[0], 1
+        )
         if rows.stores:
             self.add(Nest(rows, geometry), sources, schedule)
         turned = Nest(columns, geometry._replace(reduced=tuple(not folded for folded in geometry.reduced)))
         self.add(turned, sources, choose(turned, self.device))
 
-    def _add_merge(self, nest: Nest, sources: Sources, kept: Axes, by_part: Sequence[int], count: int) -> None:
+    def _add_merge(
+        self, nest: Nest, sources: Sources, kept: Axes, by_part: Sequence[int], count: int
+    ) -> None:
         """A launch whose rows are the indices along `kept`, and whose one reduced axis is the parts."""
         body, geometry = nest
         stride = self._part_stride(geometry, kept)
@@ -130,4 +144,8 @@ class _Sequence:
                 self.scratch.append((item.dtype, stride * count if item.by_part else size))
         alignments = geometry.alignments + (VECTOR_BYTES,) * (len(sources) - len(geometry.alignments))
         reach = max(geometry.reach, stride * count)
-        return geometry._replace(accesses=tuple(accesses), alignments=alignments, reach=reach), sources, by_part
+        return (
+            geometry._replace(accesses=tuple(accesses), alignments=alignments, reach=reach),
+            sources,
+            by_part,
+        )

@@ -60,7 +60,10 @@ def row_launch(
     sizes.add_extents(extents, across, 0)
     sizes.add_extents(extents, along, len(across))
 
-    shared_bytes, cached = exchange_bytes(body, schedule), cached_loads(nest) if schedule.storage == "shared" else ()
+    shared_bytes, cached = (
+        exchange_bytes(body, schedule),
+        cached_loads(nest) if schedule.storage == "shared" else (),
+    )
     if cached:
         sizes.add("cache_slots", cache_slots(length, schedule))
         shared_bytes += cache_slots(length, schedule) * sum(ITEMSIZE[body.values[at].dtype] for at in cached)
@@ -71,7 +74,9 @@ def row_launch(
 
     def write(kernel: Kernel) -> str:
         (ScanKernel(kernel, schedule) if body.scans else RowKernel(kernel, schedule, cached)).write()
-        return kernel.source(f"{schedule.describe()}." if name != "pointwise" else "Each team takes one tile.")
+        return kernel.source(
+            f"{schedule.describe()}." if name != "pointwise" else "Each team takes one tile."
+        )
 
     blocks = parts.count if body.column_sums else row_blocks * parts.count
     return _launch(name, body, sources, schedule, layout, sizes, blocks, shared_bytes, write)
@@ -92,7 +97,9 @@ def transpose_launch(nest: Nest, sources: Sources, schedule: TransposeSchedule) 
         sizes.add_divisor("tiles_high", tiles_high)
     sizes.add_extents(extents, batch, 0)
     turned = [item.access for item in crossing]
-    vectorised = [access for access in vectorised_accesses(nest, axes[:-1], schedule.vector) if access in turned]
+    vectorised = [
+        access for access in vectorised_accesses(nest, axes[:-1], schedule.vector) if access in turned
+    ]
     vectorised += vectorised_accesses(nest, axes, schedule.vector)
     layout = Layout(len(batch), 2, describe_accesses(nest, axes, vectorised, (), sizes), False, sizes.index)
 
@@ -103,7 +110,9 @@ def transpose_launch(nest: Nest, sources: Sources, schedule: TransposeSchedule) 
     blocks = prod(extents[axis] for axis in batch) * tiles_high * tiles_wide
     shared_bytes = transpose_shared_bytes(schedule, crossing)
     # Which loads turn does not follow from the layout, for it does not tell a stride of -1 from others.
-    return _launch("transpose", nest.body, sources, schedule, layout, sizes, blocks, shared_bytes, write, turned)
+    return _launch(
+        "transpose", nest.body, sources, schedule, layout, sizes, blocks, shared_bytes, write, turned
+    )
 
 
 def _launch(
@@ -119,7 +128,10 @@ def _launch(
     turned: Sequence[int] = (),
 ) -> KernelLaunch:
     facts = facts_of(body)
-    parameters = [Parameter(sources[at][0], storage_type(body.buffers[at].dtype), sources[at][1]) for at in facts.buffers]
+    parameters = [
+        Parameter(sources[at][0], storage_type(body.buffers[at].dtype), sources[at][1])
+        for at in facts.buffers
+    ]
     parameters += [Parameter("scalar", storage_type(body.scalars[at]), at) for at in facts.scalars]
     parameters += [Parameter("size", dtype, number) for _, dtype, number in sizes.entries]
     name = f"fused_{name}"

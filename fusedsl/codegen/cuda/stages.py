@@ -64,7 +64,9 @@ class Stager:
         value = self.body.values[at]
         return value.name or value.op
 
-    def rewrite(self, loaded: Mapping[int, int], folded: Mapping[int, tuple[str, object, Iterable[int]]]) -> Rewriter:
+    def rewrite(
+        self, loaded: Mapping[int, int], folded: Mapping[int, tuple[str, object, Iterable[int]]]
+    ) -> Rewriter:
         """Values in `loaded` come through an access; those in `folded` are (op, attr, accesses to fold)."""
         rewriter = Rewriter(self.body)
 
@@ -115,7 +117,9 @@ def split_reductions(body: Body, varying: frozenset[int]) -> Stages:
         bodies.append(("points", points.finish(stores)))
         if each.folds:
             forms = {at: "merge exp" if body.values[at].attr == "exp" else "merge" for at in each.folds}
-            parts = stager.rewrite(done, {at: (body.values[at].op, forms[at], states[at]) for at in each.folds})
+            parts = stager.rewrite(
+                done, {at: (body.values[at].op, forms[at], states[at]) for at in each.folds}
+            )
             finished = {at: results[at] for at in each.folds if at in results}
             stores = parts.carried(plan.row_stores) if each is folding[-1] else []
             bodies.append(("parts", parts.finish(stores + _row_stores(parts, finished))))
@@ -134,7 +138,9 @@ def split_scans(body: Body) -> Stages:
         carries[at] = stager.add_lagging()
 
     first = Rewriter(stager.body)
-    first.copy(lambda at, value: first.add(SCANS[value.op], value.dtype, *value.args) if at in totals else None)
+    first.copy(
+        lambda at, value: first.add(SCANS[value.op], value.dtype, *value.args) if at in totals else None
+    )
     second = stager.rewrite({}, {at: (body.values[at].op, None, [totals[at]]) for at in totals})
     third = Rewriter(stager.body)
 
@@ -157,20 +163,28 @@ def split_scans(body: Body) -> Stages:
 
 def _turned(rewriter: Rewriter, stores: Iterable[Store]) -> list[Store]:
     """`stores`, for a nest whose rows are the old one's columns."""
-    return [store._replace(level="row") if store.level == "column" else store for store in rewriter.carried(stores)]
+    return [
+        store._replace(level="row") if store.level == "column" else store
+        for store in rewriter.carried(stores)
+    ]
 
 
 @per_body
 def split_column_sums(body: Body) -> Stages:
     """One pass over the rows that leaves partial column sums, and a launch that adds those up."""
     stager = Stager(body)
-    partial = {at: stager.add_scratch(body.values[at].dtype, f"{stager.name(at)}_parts", True) for at in body.column_sums}
+    partial = {
+        at: stager.add_scratch(body.values[at].dtype, f"{stager.name(at)}_parts", True)
+        for at in body.column_sums
+    }
     rows = stager.rewrite({}, {})
     stores = rows.carried(store for store in body.stores if store.level != "column")
     stores += [Store(access, rows.moved[at], "column") for at, access in partial.items()]
     columns = stager.rewrite({}, {at: ("sum", None, [access]) for at, access in partial.items()})
     column_stores = _turned(columns, (store for store in body.stores if store.level == "column"))
-    return Stages((("points", rows.finish(stores)), ("parts", columns.finish(column_stores))), tuple(stager.scratch))
+    return Stages(
+        (("points", rows.finish(stores)), ("parts", columns.finish(column_stores))), tuple(stager.scratch)
+    )
 
 
 @per_body
@@ -178,7 +192,9 @@ def rows_then_columns(body: Body) -> tuple[Body, Body, tuple[Scratch, ...]]:
     """Where one pass cannot do both: a body for the rows, and then one whose rows are the columns."""
     stager = Stager(body)
     # Scans belong with the rows, and so do the stores that take them.
-    later = [store for store in body.stores if store.level == "column" or not (body.scans or store.level == "row")]
+    later = [
+        store for store in body.stores if store.level == "column" or not (body.scans or store.level == "row")
+    ]
     needed = ancestors(body, (store.value for store in later))
     results = {
         at: stager.add_scratch(body.values[at].dtype, f"{stager.name(at)}_rows", False)
@@ -186,13 +202,19 @@ def rows_then_columns(body: Body) -> tuple[Body, Body, tuple[Scratch, ...]]:
         if at in needed
     }
     rows = stager.rewrite({}, {})
-    row_stores = rows.carried(store for store in body.stores if store not in later) + _row_stores(rows, results)
+    row_stores = rows.carried(store for store in body.stores if store not in later) + _row_stores(
+        rows, results
+    )
     columns = Rewriter(stager.body)
 
     def substitute(at: int, value: Value) -> int | None:
         if at in results:
             return columns.add("load", value.dtype, attr=results[at], name=value.name)
-        return columns.add("sum", value.dtype, *value.args, name=value.name) if value.op == "column_sum" else None
+        return (
+            columns.add("sum", value.dtype, *value.args, name=value.name)
+            if value.op == "column_sum"
+            else None
+        )
 
     columns.copy(substitute)
     return rows.finish(row_stores), columns.finish(_turned(columns, later)), tuple(stager.scratch)

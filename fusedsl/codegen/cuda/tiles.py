@@ -191,7 +191,9 @@ class Tile:
         """At each lane of a step: `prepare`, compute `roots`, let the caller use them, and store."""
         kernel, values = self.kernel, self.kernel.body.values
         outgoing = {
-            store: kernel.declare(f"{kernel.array(store.access)}_vector", values[store.value].dtype, self.lanes)
+            store: kernel.declare(
+                f"{kernel.array(store.access)}_vector", values[store.value].dtype, self.lanes
+            )
             for store in stores
             if store.level != "flag" and self._is_vector(store.access)
         }
@@ -209,7 +211,9 @@ class Tile:
                     kernel.assign([target], [self.as_stored(terms[store.value])])
             for condition, access in flags:
                 with kernel.under(f"if {condition}"):
-                    kernel.line(f"{kernel.array(access)}[{kernel.narrowed(kernel.origin(access))}] = int32(1)")
+                    kernel.line(
+                        f"{kernel.array(access)}[{kernel.narrowed(kernel.origin(access))}] = int32(1)"
+                    )
         self.store_vectors({store.access: array for store, array in outgoing.items()}, "0")
 
     def _element(self, access: int) -> str:

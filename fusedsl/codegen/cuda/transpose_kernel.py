@@ -18,7 +18,9 @@ class TransposeKernel:
     def __init__(self, kernel: Kernel, schedule: TransposeSchedule, crossing: Collection[int]) -> None:
         self.kernel, self.schedule = kernel, schedule
         values = kernel.body.values
-        self.crossing = [at for at, value in enumerate(values) if value.op == "load" and value.attr in crossing]
+        self.crossing = [
+            at for at, value in enumerate(values) if value.op == "load" and value.attr in crossing
+        ]
         self.batch = range(kernel.layout.across)
         self.down, self.along = self.batch.stop, self.batch.stop + 1
         self.per_line = schedule.edge // schedule.vector
@@ -41,7 +43,9 @@ class TransposeKernel:
         for at in sorted(self.crossing, key=lambda at: -ITEMSIZE[body.values[at].dtype]):
             dtype = storage_type(body.values[at].dtype)
             shared[at] = kernel.fresh(f"{kernel.array(body.values[at].attr)}_shared")
-            kernel.line(f"{shared[at]} = shared_memory({dtype if ITEMSIZE[dtype] >= 4 else 'int32'}, {taken})")
+            kernel.line(
+                f"{shared[at]} = shared_memory({dtype if ITEMSIZE[dtype] >= 4 else 'int32'}, {taken})"
+            )
             taken += self.schedule.edge * pitch * max(ITEMSIZE[dtype], 4)
         line = f"({self._line})" if self.steps > 1 else self.line
         offset = f"{self.offset} + lane" if self.schedule.vector > 1 else self.offset
@@ -76,7 +80,10 @@ class TransposeKernel:
         kernel = self.kernel
         coordinates = kernel.coordinates("row", self.batch)
         coordinates |= {axis: kernel.named(("axis", axis), f"i{axis}") for axis in (self.down, self.along)}
-        sums = {lane_axis: f"{self.corner[lane_axis]} + {self.offset}", line_axis: f"{self.corner[line_axis]} + {self._line}"}
+        sums = {
+            lane_axis: f"{self.corner[lane_axis]} + {self.offset}",
+            line_axis: f"{self.corner[line_axis]} + {self._line}",
+        }
         limits = {self.down: kernel.sizes["height"], self.along: kernel.sizes["width"]}
 
         def locate() -> None:

@@ -119,7 +119,10 @@ _NOT_IN_NUMPY = {
     "ldexp": lambda x, exponent: np.ldexp(x, np.int32(exponent)),
 }
 globals().update(
-    {name: _NOT_IN_NUMPY.get(name) or getattr(np, name.removeprefix("fast_")) for name in vocabulary.LIBDEVICE}
+    {
+        name: _NOT_IN_NUMPY.get(name) or getattr(np, name.removeprefix("fast_"))
+        for name in vocabulary.LIBDEVICE
+    }
 )
 
 

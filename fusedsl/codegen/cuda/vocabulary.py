@@ -4,7 +4,9 @@ from fusedsl.graph.primitives import NUMBERS
 
 TYPES = NUMBERS
 
-_SAME_IN_C = "sqrt floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc cbrt"
+_SAME_IN_C = (
+    "sqrt floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc cbrt"
+)
 
 # For each name, the C function behind it and its number of operands.
 LIBDEVICE: dict[str, tuple[str, int]] = {

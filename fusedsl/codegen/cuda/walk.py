@@ -32,7 +32,9 @@ class Walk:
         self.end = "end" if schedule.split and schedule.storage != "registers" else "row_length"
         self.bases: dict[int, list[str]] = {}  # each access's position at the row's start, as terms
         lanes = schedule.vector if schedule.outer else 1
-        self.row_tile = Tile(kernel, 1, lanes, layout.across - 1, lambda access: kernel.narrowed(self.bases[access]))
+        self.row_tile = Tile(
+            kernel, 1, lanes, layout.across - 1, lambda access: kernel.narrowed(self.bases[access])
+        )
 
     @property
     def has_spare_teams(self) -> bool:
@@ -41,12 +43,16 @@ class Walk:
 
     def place_thread(self) -> None:
         kernel, schedule = self.kernel, self.schedule
-        inner, outer, count = ("slot", "member", self.teams) if schedule.outer else ("member", "slot", schedule.team)
+        inner, outer, count = (
+            ("slot", "member", self.teams) if schedule.outer else ("member", "slot", schedule.team)
+        )
         kernel.line("thread = thread_index()")
         if count == schedule.threads:
             kernel.line(f"{inner}, {outer} = thread, 0")
         else:
-            kernel.line(f"{inner}, {outer} = int32(thread & {count - 1}), int32(thread >> {count.bit_length() - 1})")
+            kernel.line(
+                f"{inner}, {outer} = int32(thread & {count - 1}), int32(thread >> {count.bit_length() - 1})"
+            )
         if not schedule.split:
             kernel.line("block = block_index()")
         elif schedule.outer:  # neighbouring blocks take neighbouring memory
@@ -62,7 +68,9 @@ class Walk:
         if self.has_spare_teams:
             kernel.line(f"row = {kernel.index}(block * {schedule.rows_per_block} + {times('slot', lanes)})")
             kernel.line("live = row < rows")
-            kernel.line(f"row = minimum(row, {kernel.index}(rows - {lanes}))  # spare teams repeat the last, unseen")
+            kernel.line(
+                f"row = minimum(row, {kernel.index}(rows - {lanes}))  # spare teams repeat the last, unseen"
+            )
         elif self.across:
             kernel.line(f"row = {kernel.index}({times('block', lanes)})")
         kernel.unravel("row", self.across)
@@ -129,13 +137,25 @@ class Walk:
             return kernel.narrowed(self.bases[access] + kernel.displacement(access, coordinates))
 
         def locate() -> None:
-            if any(kernel.displacement(access, coordinates) and not is_dense(access) for access in kernel.patterns):
+            if any(
+                kernel.displacement(access, coordinates) and not is_dense(access)
+                for access in kernel.patterns
+            ):
                 kernel.line(f"column = {kernel.narrowed(column)}")
                 kernel.unravel("column", self.along)
 
         lane_axis = self.across.stop - 1 if schedule.outer else self.along.stop - 1
         remaining = f"{left} - {skipped}".removesuffix(" - 0") if kernel.layout.ragged else None
-        return Tile(kernel, schedule.steps, schedule.vector, lane_axis, position, locate, f"{skipped} < {left}", remaining)
+        return Tile(
+            kernel,
+            schedule.steps,
+            schedule.vector,
+            lane_axis,
+            position,
+            locate,
+            f"{skipped} < {left}",
+            remaining,
+        )
 
     def prepare_row_values(self, roots: Iterable[int]) -> None:
         """Compute, once for the row, all that the points of `roots` need and do not vary in."""

@@ -44,7 +44,9 @@ def pointwise_axes(nest: Nest, flat: bool) -> tuple[Axes, Axes]:
 
 def as_rows(schedule: PointwiseSchedule) -> RowSchedule:
     """A pointwise kernel is a row kernel whose rows are split into single tiles."""
-    return RowSchedule(schedule.threads, schedule.team, schedule.vector, schedule.steps, False, "registers", True)
+    return RowSchedule(
+        schedule.threads, schedule.team, schedule.vector, schedule.steps, False, "registers", True
+    )
 
 
 def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
@@ -104,7 +106,9 @@ def choose_transpose(nest: Nest, device: DeviceProperties) -> TransposeSchedule 
     if min(geometry.extents[down], geometry.extents[last]) < MIN_TRANSPOSED_EXTENT:
         return None
     direct = [item for item in bulk if item not in crossing]
-    vector = min(4, best_vector(geometry, crossing, (down,), False), best_vector(geometry, direct, (last,), False))
+    vector = min(
+        4, best_vector(geometry, crossing, (down,), False), best_vector(geometry, direct, (last,), False)
+    )
     # Vectors of 8-byte elements reach all banks only from a tile that is one line wide.
     doubles = vector > 1 and any(item.itemsize == 8 for item in crossing)
     schedule = TransposeSchedule(THREADS if vector > 1 else 256, LINE_BYTES // (8 if doubles else 4), vector)

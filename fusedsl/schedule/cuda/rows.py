@@ -139,7 +139,9 @@ class RowScheduler:
             self.outer |= not any(item.access in own for item in self.facts.traffic)
         if nest.body.scans and self.rows < WARP:  # one thread to a row would leave warps empty
             self.outer = False
-        self.vector = best_vector(geometry, bulk, across if self.outer else along, tail_allowed=not self.outer)
+        self.vector = best_vector(
+            geometry, bulk, across if self.outer else along, tail_allowed=not self.outer
+        )
         itemsize = max(item.itemsize for item in bulk)
         self.line = min(LINE_BYTES // (itemsize * self.vector), WARP)  # threads that cover one
 
@@ -217,7 +219,9 @@ class RowScheduler:
 
     def _streamed_inner(self, steps: int) -> RowSchedule:
         units = ceil_div(self.length, self.vector)
-        team = clamp(next_power_of_two(ceil_div(units, steps)), min(next_power_of_two(units), self.line), BLOCK)
+        team = clamp(
+            next_power_of_two(ceil_div(units, steps)), min(next_power_of_two(units), self.line), BLOCK
+        )
         # With rows to spare, a smaller team spends less of its time merging.
         while team > WARP and self.rows * team >= 2 * self.busy and units < team * steps * MIN_TILES_PER_PART:
             team //= 2
@@ -227,10 +231,16 @@ class RowScheduler:
     def _streamed_outer(self, steps: int) -> RowSchedule:
         teams = ceil_div(self.rows, self.vector)
         if self.nest.body.scans:
-            return RowSchedule(clamp(next_power_of_two(teams), WARP, SMALL_BLOCK), 1, self.vector, steps, True)
+            return RowSchedule(
+                clamp(next_power_of_two(teams), WARP, SMALL_BLOCK), 1, self.vector, steps, True
+            )
         team = next_power_of_two(ceil_div(self.busy, teams))
         team = min(team, next_power_of_two(ceil_div(self.length, steps * MIN_TILES_PER_PART)))
-        team = clamp(team, BLOCK // min(next_power_of_two(teams), BLOCK), BLOCK // min(self.line, next_power_of_two(teams)))
+        team = clamp(
+            team,
+            BLOCK // min(next_power_of_two(teams), BLOCK),
+            BLOCK // min(self.line, next_power_of_two(teams)),
+        )
         return RowSchedule(BLOCK, team, self.vector, steps, outer=True)
 
     def alternatives(self, chosen: RowSchedule) -> Iterator[RowSchedule | None]:
@@ -239,7 +249,9 @@ class RowScheduler:
         if chosen.storage == "registers" and chosen.steps > 1 and chosen.threads < LARGE_BLOCK:
             steps = next(steps for steps in HELD_STEPS if 2 * steps >= chosen.steps)
             team = 2 * chosen.team
-            yield replace(chosen, threads=max(team, chosen.threads * (1 + chosen.outer)), team=team, steps=steps)
+            yield replace(
+                chosen, threads=max(team, chosen.threads * (1 + chosen.outer)), team=team, steps=steps
+            )
         if self.facts.passes > 1 and chosen.storage == "registers":
             yield self.cached()
         yield streamed

@@ -35,7 +35,9 @@ def row_axes(geometry: Geometry) -> tuple[Axes, Axes]:
 
 def varying_accesses(nest: Nest, axes: Axes) -> frozenset[int]:
     accesses = nest.geometry.accesses
-    return frozenset([at for at in facts_of(nest.body).accesses for axis in axes if accesses[at].strides[axis]])
+    return frozenset(
+        [at for at in facts_of(nest.body).accesses for axis in axes if accesses[at].strides[axis]]
+    )
 
 
 def bulk_traffic(nest: Nest) -> list[Traffic]:

@@ -10,7 +10,17 @@ from llvmlite import ir
 from numba.cuda import types
 
 from fusedsl.codegen.cuda import vocabulary
-from fusedsl.codegen.cuda.primitives.llvm import F32, I16, I32, I64, call, emitting, from_sm_80, intrinsic, ptx
+from fusedsl.codegen.cuda.primitives.llvm import (
+    F32,
+    I16,
+    I32,
+    I64,
+    call,
+    emitting,
+    from_sm_80,
+    intrinsic,
+    ptx,
+)
 
 __all__ = ["inf", "nan", *vocabulary.TYPES, *vocabulary.LIBDEVICE, *vocabulary.ARITHMETIC]
 
@@ -112,7 +122,9 @@ def divide_index(_: Any, index: Any, multiplier: Any, shift: Any) -> Any:
     dtype = types.int32 if multiplier == types.uint32 else types.int64
 
     def emit(builder: Any, number: Any, magic: Any, bits: Any) -> Any:
-        high = call(builder, "__nv_umulhi" if dtype == types.int32 else "__nv_umul64hi", number.type, number, magic)
+        high = call(
+            builder, "__nv_umulhi" if dtype == types.int32 else "__nv_umul64hi", number.type, number, magic
+        )
         return builder.lshr(builder.add(high, number), bits)
 
     return emitting(dtype(dtype, multiplier, dtype), emit)

@@ -6,6 +6,7 @@ itself, but not long bodies, and loops written out in Python take several times 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,53 +14,80 @@ from numba.cuda import types
 from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.extending import lower_builtin, models, register_model
 
-from fusedsl.codegen.cuda.primitives.llvm import I64, emitting, intrinsic
+from fusedsl.codegen.cuda.primitives.llvm import I32, I64, emitting, intrinsic
 
 __all__ = ["unrolled"]
 
 
 class Unrolled(types.SimpleIteratorType):  # type: ignore[misc]
-    """Its value is the number of turns."""
+    """Its value points to the next turn, and to the number of turns after that in memory."""
 
     def __init__(self) -> None:
         super().__init__("unrolled", types.int64)
 
 
+class _BackEdges:
+    """Puts the hint to unroll on each jump back to a loop's header, which is where LLVM reads it.
+
+    numba emits those jumps itself, before or after the header, so this watches its builder.
+    """
+
+    def __init__(self, builder: Any) -> None:
+        self.entries: set[Any] = set()  # blocks that jump into a loop from outside
+        self._hints: dict[Any, Any] = {}
+        self._builder = builder
+        for method in ("branch", "cbranch"):
+            setattr(builder, method, self._watching(getattr(builder, method)))
+
+    @classmethod
+    def of(cls, builder: Any) -> _BackEdges:
+        if not hasattr(builder, "back_edges"):
+            builder.back_edges = cls(builder)
+        found: _BackEdges = builder.back_edges
+        return found
+
+    def add_header(self, header: Any) -> None:
+        module = self._builder.module
+        unroll = module.add_metadata(["llvm.loop.unroll.full"])
+        hint = self._hints[header] = ir.MDValue(module, [], name=str(len(module.metadata)))
+        hint.operands = (hint, unroll)
+        for block in self._builder.function.blocks:
+            if block.is_terminated:
+                self._mark(block.terminator)
+
+    def _watching(self, emit: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: self._mark(emit(*arguments))
+
+    def _mark(self, jump: Any) -> Any:
+        for target in jump.operands:
+            if isinstance(target, ir.Block) and target in self._hints and jump.parent not in self.entries:
+                jump.set_metadata("llvm.loop", self._hints[target])
+        return jump
+
+
 @intrinsic
 def unrolled(_: Any, count: Any) -> Any:
-    return emitting(Unrolled()(types.int64), lambda builder, turns: turns)
+    def emit(builder: Any, turns: Any) -> Any:
+        _BackEdges.of(builder).entries.add(builder.block)
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.ArrayType(I64, 2))
+        state = builder.gep(memory, [I32(0), I32(0)])
+        builder.store(I64(0), state)
+        builder.store(turns, builder.gep(state, [I32(1)]))
+        return state
+
+    return emitting(Unrolled()(types.int64), emit)
 
 
 def _next_turn(context: Any, builder: Any, signature: Any, arguments: Any, result: Any) -> None:
-    # LLVM reads a loop's hints from its back edge, which numba has yet to emit. So the block that
-    # numba will jump back to becomes the back edge, and the loop is entered after it.
-    latch, header = builder.block, builder.append_basic_block("unrolled")
-    (entry,) = (block for block in builder.function.blocks if _jumps_to(block, latch))
-    earlier, latch.instructions = latch.instructions, []
-    entry.terminator.replace_usage(latch, header)
-    builder.position_at_end(header)
-    turn = builder.phi(I64)
-    header.instructions.extend(earlier)
-    builder.position_at_end(latch)
-    turn.add_incoming(I64(0), entry)
-    turn.add_incoming(builder.add(turn, I64(1), flags=["nsw"]), latch)
-    builder.branch(header).set_metadata("llvm.loop", _unroll_hint(builder.module))
-    builder.position_at_end(header)
-    result.set_valid(builder.icmp_signed("<", turn, arguments[0]))
+    _BackEdges.of(builder).add_header(builder.block)
+    (state,) = arguments
+    turn = builder.load(state)
+    builder.store(builder.add(turn, I64(1), flags=["nsw"]), state)
+    result.set_valid(builder.icmp_signed("<", turn, builder.load(builder.gep(state, [I32(1)]))))
     result.yield_(turn)
 
 
-def _jumps_to(block: Any, target: Any) -> bool:
-    return block.is_terminated and any(operand is target for operand in block.terminator.operands)
-
-
-def _unroll_hint(module: Any) -> Any:
-    hint = module.add_metadata(["llvm.loop.unroll.full"])
-    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, hint)
-    return loop
-
-
-register_model(Unrolled)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64))
+register_model(Unrolled)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64.as_pointer()))
 lower_builtin("getiter", Unrolled)(lambda context, builder, signature, arguments: arguments[0])
 lower_builtin("iternext", Unrolled)(iternext_impl(RefType.UNTRACKED)(_next_turn))

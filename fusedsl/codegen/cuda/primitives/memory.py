@@ -85,7 +85,9 @@ def _vector_reader(array: Any, tile: Any, count: Any, read_only: bool) -> Any:
     size = lanes * array.dtype.bitwidth // 8
 
     def emit(builder: Any, pointer: Any, index: Any, into: Any, slot: Any, _: Any) -> None:
-        words = builder.load(builder.bitcast(builder.gep(pointer, [index]), _words(size).as_pointer()), align=size)
+        words = builder.load(
+            builder.bitcast(builder.gep(pointer, [index]), _words(size).as_pointer()), align=size
+        )
         if read_only:
             _read_only(builder, words)
         vector = builder.bitcast(words, ir.VectorType(pointer.type.pointee, lanes))
