@@ -62,8 +62,8 @@ class Arithmetic(Lanes):
             return self._cast(operands[0], dtype)
         if op == "bitcast":
             return self.bitcast(operands[0], dtype)
-        if op in ("quotient", "modulo") and ITEMSIZE[dtype] <= 4 and not _is_literal(operands[1]):
-            return self._divide_as_floats(op, *operands)
+        if op in ("quotient", "modulo") and not _is_literal(operands[1]):
+            return (self._divide_as_floats if ITEMSIZE[dtype] <= 4 else self._divide_long)(op, *operands)
         lanes = max(operand.lanes for operand in operands)
         operands = tuple(self.broadcast(operand, lanes) for operand in operands)
         values = [operand.value for operand in operands]
@@ -143,6 +143,21 @@ class Arithmetic(Lanes):
             if op == "quotient"
             else self.do("subtract", dividend, self.do("multiply", quotient, divisor))
         )
+
+    def _divide_long(self, op: str, dividend: Vector, divisor: Vector) -> Vector:
+        """Most 64-bit integers are small, and the instruction for large ones is very slow."""
+        dtype, lanes = dividend.dtype, max(dividend.lanes, divisor.lanes)
+        operands = (self.broadcast(dividend, lanes), self.broadcast(divisor, lanes))
+        sizes = self.do("bitwise_or", *(self.do("absolute", operand) for operand in operands))
+        small = self.every_lane(self.do("less", Vector(sizes.value, "uint64"), 1 << 31))
+        result = Registers(self, [self.constant(0, dtype)], lanes)
+        with self.function.when(small):
+            result.set(
+                [self.cast(self._divide_as_floats(op, *(self.cast(x, "int32") for x in operands)), dtype)]
+            )
+        with self.function.when(self.builder.not_(small)):
+            result.set([self._integer(op, dtype, operands)])
+        return result.get()[0]
 
     def _power(self, base: Vector, exponent: Vector) -> Vector:
         state = Registers(self, [self.constant(1, base.dtype), base, exponent], base.lanes)

@@ -62,6 +62,10 @@ class Memory:
         if isinstance(stride, int) and mask and emit.target.masks_memory(ITEMSIZE[dtype]):
             span = self._load_dense(pointer, dtype, lanes * stride, self._space_out(mask, stride))
             return emit.pick(span, range(0, lanes * stride, stride))
+        if mask is None and not emit.target.gathers_quickly:
+            return self._load_each(
+                [self.advance(pointer, dtype, stride * lane) for lane in range(lanes)], dtype
+            )
         return self.gather(pointer, dtype, self.steps(stride, lanes), mask)
 
     def load_neighbours(
@@ -87,6 +91,8 @@ class Memory:
         if dtype == "bool":
             return self.emit.cast(self.gather(pointer, "uint8", offsets, mask), "bool")
         lanes = max(offsets.lanes, mask.lanes if mask else 1)
+        if not self.emit.target.gathers_quickly:
+            return self._load_each(self._each_pointer(pointer, dtype, offsets, mask, lanes), dtype)
         name = f"llvm.masked.gather.{suffix(dtype, lanes)}.v{lanes}p0"
         pointers, active = self._pointers(pointer, dtype, offsets, lanes), self._active(mask, lanes)
         otherwise = zeros(dtype, lanes).value
@@ -114,11 +120,12 @@ class Memory:
                 pointer, spread, self._space_out(mask or literal([True] * lanes, "bool"), stride)
             )
         else:
-            name = f"llvm.masked.scatter.{suffix(dtype, lanes)}.v{lanes}p0"
-            pointers = self._pointers(pointer, dtype, self.steps(stride, lanes), lanes)
-            self.function.call(
-                name, ir.VoidType(), vector.value, pointers, _UNALIGNED, self._active(mask, lanes)
-            )
+            if mask:
+                pointers = self._each_pointer(pointer, dtype, self.steps(stride, lanes), mask, lanes)
+            else:
+                pointers = [self.advance(pointer, dtype, stride * lane) for lane in range(lanes)]
+            for lane, place in enumerate(pointers):
+                self.builder.store(self.builder.extract_element(vector.value, I32(lane)), place, align=1)
 
     def store_interleaved(
         self, pointer: ir.Value, parts: Sequence[Vector], lanes: int, mask: Vector | None
@@ -155,6 +162,27 @@ class Memory:
         if lanes == 1:
             return self.emit.scalar(self.builder.load(pointer, typ=element_type(dtype), align=1), dtype)
         return Vector(self.builder.load(pointer, typ=vector_type(dtype, lanes), align=1), dtype)
+
+    def _load_each(self, pointers: Sequence[ir.Value], dtype: str) -> Vector:
+        vector = zeros(dtype, len(pointers)).value
+        for lane, pointer in enumerate(pointers):
+            element = self.builder.load(pointer, typ=element_type(dtype), align=1)
+            vector = self.builder.insert_element(vector, element, I32(lane))
+        return Vector(vector, dtype)
+
+    def _each_pointer(
+        self, pointer: ir.Value, dtype: str, offsets: Vector, mask: Vector | None, lanes: int
+    ) -> list[ir.Value]:
+        """A lane outside the mask points at a spare zero, so that no lane needs a branch."""
+        emit = self.emit
+        distances = emit.do("multiply", emit.cast(offsets, "int64"), ITEMSIZE[dtype])
+        addresses = emit.broadcast(emit.do("add", emit.size(self.address(pointer)), distances), lanes)
+        if mask:
+            addresses = emit.do(
+                "where", mask, addresses, emit.size(self.address(self.function.variable(I64(0))))
+            )
+        each = (self.builder.extract_element(addresses.value, I32(lane)) for lane in range(lanes))
+        return [self.builder.inttoptr(address, POINTER) for address in each]
 
     def _load_spaced(self, pointer: ir.Value, dtype: str, lanes: int, stride: int) -> Vector:
         """Dense loads and a shuffle. The last load moves back, to end at the last lane's element."""

@@ -123,8 +123,9 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     itemsize, instructions, _ = profile(body)
 
     unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
+    unroll = min(unroll, MAX_LANES // lanes)
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
-    if lanes * unroll > MAX_LANES or (extent < lanes * unroll and len(extents) > 1) or body.scans:
+    if (extent < lanes * unroll and len(extents) > 1) or body.scans or way.by_lane:
         unroll = 1
     if way.hoisted_vectors * unroll > target.vector_registers // 2:
         unroll = 1

@@ -15,9 +15,10 @@ from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.nest import LOADS, Body
 
 CACHE_LINE = 64
-GATHER_PER_LANE = 1.0
-SCATTER_PER_LANE = 1.7
-MISS_PER_LANE = 8.0  # each lane pulls a cache line whose other elements are not used soon
+GATHER_PER_LANE = 1.3
+SCATTER_PER_LANE = 2.0
+SCAN_PER_LANE = 3.0
+MISS_PER_LINE = 8.0
 TURN_PER_VECTOR = 6.0
 MIN_NEIGHBOURS = 4
 LINE_OVERHEAD = 8.0
@@ -44,6 +45,7 @@ class Way(NamedTuple):
     step: float
     hoisted: float
     hoisted_vectors: int  # loaded once and held in registers through the sweep
+    by_lane: bool  # some access is made a lane at a time, which takes a lot of code
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +79,12 @@ def turned_loads(body: Body, layout: Layout, vector_axis: int, tile_axis: int) -
         and layout.strides(value.attr)[vector_axis] is None
         and layout.strides(value.attr)[tile_axis] == 1
     )
+
+
+@lru_cache(maxsize=256)
+def crosses_lines(body: Body, layout: Layout, axes: Axes) -> bool:
+    """Whether a reduction along lines has an input that is dense from one line to the next."""
+    return any(turned_loads(body, layout, axes.vector, axis) for axis in axes.swept)
 
 
 def neighbouring_loads(
@@ -125,11 +133,11 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         stride = strides[axes.vector]
         if stride in (0, 1, -1):
             return 1.0
-        if stride is not None and per_lane == GATHER_PER_LANE:
-            return 1.5 * stride
-        nearby = [strides[axis] for axis in (axes.swept if across else (axes.vector,))]
-        dense_elsewhere = any(strides) and not any(nearby)
-        return lanes * (per_lane + MISS_PER_LANE * dense_elsewhere)
+        # The rest of each cache line is used much later if it belongs to other rows.
+        missed = any(strides[axis] == 1 for axis in axes.outer)
+        if stride is None:
+            return lanes * (per_lane + MISS_PER_LINE * missed)
+        return stride * (1.5 * per_lane + MISS_PER_LINE * missed)
 
     def cycles(at: int) -> float:
         value = body.values[at]
@@ -140,7 +148,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         if value.op in LOADS:
             return memory(value.attr, GATHER_PER_LANE)
         if body.scans and is_fold(value.op) and not across:
-            return 4.0 * lanes
+            return SCAN_PER_LANE * lanes
         return 0.6 * instruction_count(value.op)
 
     passes = plan_passes(body, layout, axes, True)
@@ -155,7 +163,13 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         value.op in LOADS and bool(along & 1 << axes.vector) and not along & swept
         for value, along in zip(body.values, varying, strict=True)
     )
-    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps), held)
+    accesses = [value.attr for at, value in enumerate(body.values) if value.op in LOADS and at not in turned]
+    accesses += (store.access for store in body.stores)
+    by_lane = any(layout.strides(access)[axes.vector] is None for access in accesses)
+    by_lane |= any(
+        value.op == "gather" and varying[value.args[1]] & 1 << axes.vector for value in body.values
+    )
+    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps), held, by_lane)
 
 
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
 from fusedsl.schedule.cpu.costs import (
     CACHE_LINE,
+    crosses_lines,
     instruction_count,
     neighbouring_loads,
     profile,
@@ -174,10 +175,11 @@ class Program:
 
     @cached_property
     def rereads_lines(self) -> bool:
-        """Whether an input has the same line under each of a row's lines, so that pieces should go first."""
+        """Whether an input reads the same cache lines for a row's next line, so that pieces should go first."""
         vector, _, swept = self.axes
         loads = (self.layout.strides(value.attr) for value in self.body.values if value.op == "load")
-        return any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
+        same = any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
+        return same or crosses_lines(self.body, self.layout, self.axes)
 
     @cached_property
     def turned_pitch(self) -> int:

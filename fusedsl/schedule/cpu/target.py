@@ -5,6 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+QUICK_GATHER_CPUS = (
+    "sapphirerapids",
+    "emeraldrapids",
+    "graniterapids",
+    "alderlake",
+    "raptorlake",
+    "meteorlake",
+)
+SLOW_STREAM_CPUS = ("skylake-avx512", "cascadelake", "cooperlake")
+
 
 @dataclass(frozen=True)
 class CpuTarget:
@@ -52,8 +62,13 @@ class CpuTarget:
 
     @cached_property
     def streams_quickly(self) -> bool:
-        """Whether non-temporal stores beat prefetched ordinary ones. On these Xeons they are slower."""
-        return self.is_x86 and self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
+        """Whether non-temporal stores beat prefetched ordinary ones."""
+        return self.is_x86 and self.cpu not in SLOW_STREAM_CPUS
+
+    @cached_property
+    def gathers_quickly(self) -> bool:
+        """Whether a gather beats a load for each lane. It does not on AMD, nor on Intel's older cores."""
+        return self.vector_bytes >= 32 and self.cpu in QUICK_GATHER_CPUS
 
     def masks_memory(self, itemsize: int) -> bool:
         """Whether one instruction loads or stores some lanes of a vector and leaves the rest."""

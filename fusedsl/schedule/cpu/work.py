@@ -12,7 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ITEMSIZE
-from fusedsl.schedule.cpu.costs import TILE_STEPS, profile, register_lanes
+from fusedsl.schedule.cpu.costs import TILE_STEPS, crosses_lines, profile, register_lanes
 from fusedsl.schedule.cpu.layout import Layout
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
@@ -22,6 +22,8 @@ from fusedsl.schedule.nest import Body, Geometry
 BLOCK_STEPS = 16
 # Without a float sum, a piece is only a unit of splitting.
 PLAIN_PIECE_VECTORS = 256
+# A piece that takes a cache line for each element must leave them all cached for the next line.
+CROSSED_PIECE = 64
 TASK_CYCLES = 40_000
 MAX_TASKS = 256
 MAX_CHUNKS = 64
@@ -109,6 +111,9 @@ def divide_work(
         last = extents[axes.outer[-1]] if axes.outer else 1
         tile, tiles = 1, ceil_div(last, schedule.row_tile)
         piece, block = _cut_lines(body, schedule, extent, lanes, rows, tasks)
+        if crosses_lines(body, layout, axes) and piece > CROSSED_PIECE:
+            piece = round_up(CROSSED_PIECE, wide)
+            block = max(1, BLOCK_STEPS * wide // piece)
         pieces = ceil_div(extent, piece)
         units, steps = rows // last * tiles, points // extent * pieces
         spots = steps * piece
