@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
-
-import numpy as np
 
 from fusedsl.caches import Caches, Entry
 from fusedsl.errors import FusionError
@@ -13,10 +12,17 @@ from fusedsl.graph.program import Program
 from fusedsl.options import Options
 from fusedsl.plan import Segment, segment_of_break, segments_of
 from fusedsl.runtime.arrays import Spec, signature_of
-from fusedsl.runtime.executor import Executable, Measured, Scheduled
+from fusedsl.runtime.executor import Executable, Measured, Runner, Scheduled
 from fusedsl.schedule.steps import LibraryStep
 from fusedsl.tracing.session import Break
 from fusedsl.tracing.trace import Trace
+from fusedsl.tuning.autotune import tuning_runner, with_winners
+from fusedsl.tuning.trials import private_copy
+
+# `explore` sets this to see each program of a plan with its inputs, which a Plan does not keep alive.
+# It also gets the index of each kernel step's segment.
+PlanObserver = Callable[[Measured, list[Scheduled], Sequence[Any], list[int]], None]
+plan_observer: ContextVar[PlanObserver | None] = ContextVar("fusedsl plan observer", default=None)
 
 
 class Running:
@@ -28,22 +34,44 @@ class Running:
         self.segment_count = 0  # so far in this call: `schedule=` counts across graph breaks
         self.arch: str | None = None
 
-    def schedule(self, executable: Executable, inputs: Sequence[Any]) -> tuple[Measured, list[Scheduled]]:
+    def schedule(
+        self, executable: Executable, inputs: Sequence[Any]
+    ) -> tuple[Measured, list[Scheduled], set[int]]:
+        """The last result numbers the kernel steps that `autotune` has yet to time."""
         measured = executable.measure(inputs)
         template = measured.template
         for step in template.segments if self.options.strict else ():
             if isinstance(step, LibraryStep):
                 raise FusionError(f"strict=True, but {step.reason.text}, at {step.operation.location}")
         overrides = {index - self.segment_count: each for index, each in self.options.schedule.items()}
-        return measured, template.schedule(inputs, measured.sizes, overrides, self.arch)
+        scheduled = template.schedule(inputs, measured.sizes, overrides, self.arch)
+        if not self.options.autotune:
+            return measured, scheduled, set()
+        free = [
+            at for at, index in enumerate(self.kernel_indices(measured)) if index not in self.options.schedule
+        ]
+        return measured, *with_winners(scheduled, free)
+
+    def kernel_indices(self, measured: Measured) -> list[int]:
+        """The index in the plan of each kernel step's segment."""
+        steps = enumerate(measured.template.segments, self.segment_count)
+        return [index for index, step in steps if not isinstance(step, LibraryStep)]
 
     def entry(
         self, key: Hashable, executable: Executable, inputs: Sequence[Any], trace: Trace | None
     ) -> Entry:
-        (template, _, fixed), scheduled = self.schedule(executable, inputs)
+        measured, scheduled, untuned = self.schedule(executable, inputs)
+        template, counts = measured.template, self.caches.counts
         if trace:
             self.require_all_overrides_used(len(template.segments))
-        run = template.bind(scheduled, fixed, self.caches.counts)
+
+        def hand_over(tuned: Runner) -> None:
+            entry.run = tuned
+
+        if untuned:
+            run = tuning_runner(measured, scheduled, untuned, counts, hand_over)
+        else:
+            run = template.bind(scheduled, measured.fixed, counts)
         entry = Entry(key, run, {slot: inputs[slot] for slot in template.steering}, trace)
         self.caches.add(entry)
         return entry
@@ -89,11 +117,13 @@ class Planning(Running):
         self.arch = next((leaf.arch for leaf in leaves if type(leaf) is Spec and leaf.arch), None)
 
     def describe(self, executable: Executable, inputs: Sequence[Any]) -> None:
-        measured, scheduled = self.schedule(executable, inputs)
+        self.segment_count = len(self.segments)
+        measured, scheduled, _ = self.schedule(executable, inputs)
+        if observe := plan_observer.get():
+            observe(measured, scheduled, inputs, self.kernel_indices(measured))
         self.segments += segments_of(measured.template, scheduled, inputs)
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
-        self.segment_count = len(self.segments)
         self.describe(self.caches.executable(program), inputs)
         if last:
             return ()
@@ -107,17 +137,4 @@ class Planning(Running):
             raise NoValues
 
     def workable(self, array: Any) -> Any:
-        if type(array) is Spec:
-            return array
-        if type(array) is np.ndarray:
-            low, high = np.lib.array_utils.byte_bounds(array)
-            copy: Any = np.ndarray(
-                array.shape,
-                array.dtype,
-                np.empty(high - low, np.uint8),
-                array.ctypes.data - low,
-                array.strides,
-            )
-            copy[...] = array
-            return copy
-        return array.copy()
+        return array if type(array) is Spec else private_copy(array)

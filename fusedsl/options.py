@@ -25,6 +25,7 @@ class OptionValues(TypedDict, total=False):
     max_segment_size: int | None
     cache_size: int
     schedule: Mapping[int, Any] | None
+    autotune: bool
     fastmath: bool
 
 
@@ -34,6 +35,7 @@ class Options:
     strict: bool = False
     cache_size: int = 256
     schedule: Mapping[int, Any] = field(default_factory=dict)
+    autotune: bool = False
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Options:
@@ -58,7 +60,8 @@ class Options:
             type(index) is int and index >= 0 for index in schedule
         ):
             raise TypeError("schedule must map segment indices to schedules")
-        return cls(controls, bool(given.get("strict")), cache_size or cls.cache_size, dict(schedule))
+        strict, autotune = bool(given.get("strict")), bool(given.get("autotune"))
+        return cls(controls, strict, cache_size or cls.cache_size, dict(schedule), autotune)
 
 
 def _positive(name: str, given: Mapping[str, Any]) -> int | None:

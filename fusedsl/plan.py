@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedsl.graph.facts import Facts
+from fusedsl.graph.program import Program
+from fusedsl.runtime.arrays import ARRAY_TYPES, Spec
 from fusedsl.runtime.backend import Kernel, Schedule
 from fusedsl.runtime.executor import Scheduled, Template
 from fusedsl.schedule.segment import Reason
-from fusedsl.schedule.steps import LibraryStep
+from fusedsl.schedule.steps import KernelStep, LibraryStep
 from fusedsl.tracing.session import Break
 
 _MAX_OPS_SHOWN = 12
+
+
+class Origin(NamedTuple):
+    """The part of a traced program that a segment runs, for drawing it."""
+
+    program: Program
+    step: KernelStep | LibraryStep
+    facts: Facts
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Segment:
     shape: tuple[int, ...] | None = None  # of its loops
     _scheduled: Scheduled | None = field(default=None, repr=False, compare=False)
     _has_rule: bool = field(default=True, repr=False)
+    _origin: Origin | None = field(default=None, repr=False, compare=False)
 
     @property
     def schedule(self) -> Schedule | None:
@@ -68,16 +80,41 @@ class Plan:
             segments.pop()
         return {op for segment in segments if not segment._has_rule for op in segment.ops}
 
-    def __repr__(self) -> str:
+    def to_html(self, assembly: bool = False) -> str:
+        """The picture, and each kernel's schedule, traffic and source; with `assembly`, its PTX or assembly.
+
+        Without the `notebook` extra, a table takes the picture's place. A notebook shows the result.
+        """
+        from fusedsl.exploring.page import plan_html
+
+        return plan_html(self, assembly)
+
+    def to_svg(self) -> str:
+        """The picture alone, as the text of an SVG file. It needs the `notebook` extra."""
+        from fusedsl.exploring.picture import plan_svg
+
+        return plan_svg(self, standalone=True)
+
+    def _repr_html_(self) -> str:
+        return str(self.to_html())
+
+    def summary(self) -> str:
         counts = (
             (len(self.segments), "segment"),
             (len(self.kernels), "kernel"),
             (len(self.fallbacks), "fallback"),
         )
-        lines = [f"{self.name}: " + ", ".join(f"{n} {word}{'s' * (n != 1)}" for n, word in counts)]
+        return ", ".join(f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
+
+    def notes(self) -> list[str]:
+        notes = [] if self.complete else ["The rest depends on values, which specs do not have."]
+        return notes + [f"The Python body runs on every call: {self.reruns_body}."] * bool(self.reruns_body)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name}: {self.summary()}"]
         rows = [("#", "kind", "device", "shape", "ops")]
         rows += [
-            (str(at), s.kind, s.device, _shown_shape(s), _shown_ops(s)) for at, s in enumerate(self.segments)
+            (str(at), s.kind, s.device, shown_shape(s), shown_ops(s)) for at, s in enumerate(self.segments)
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         indent = " " * (widths[0] + 2)
@@ -86,24 +123,29 @@ class Plan:
                 "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
             )
             if segment and segment.reason:
-                lines.append(
-                    f"{indent}why: {segment.reason}"
-                    + f" ({os.path.basename(segment.location)})" * bool(segment.location)
-                )
+                where = f" ({short_location(segment.location)})" if segment.location else ""
+                lines.append(f"{indent}why: {short_reason(segment)}{where}")
             if segment and segment.schedule:
                 lines.append(f"{indent}how: {segment.schedule.describe()}")
-        if not self.complete:
-            lines.append("The rest depends on values, which specs do not have.")
-        if self.reruns_body:
-            lines.append(f"The Python body runs on every call: {self.reruns_body}.")
-        return "\n".join(lines)
+        return "\n".join(lines + self.notes())
 
 
-def _shown_shape(segment: Segment) -> str:
+def short_location(location: str) -> str:
+    """The file's name and the line. A notebook's cells are temporary files, whose names mean nothing."""
+    in_cell = re.search(r"(?:ipykernel_\d+[/\\]\d+\.py|<ipython-input-.*>):(\d+)$", location)
+    return f"cell line {in_cell[1]}" if in_cell else os.path.basename(location)
+
+
+def short_reason(segment: Segment) -> str:
+    """The reason, for showing beside the location, which a graph break's also holds."""
+    return (segment.reason or "").replace(f" at {segment.location}:", ":")
+
+
+def shown_shape(segment: Segment) -> str:
     return "" if segment.shape is None else "x".join(map(str, segment.shape)) or "scalar"
 
 
-def _shown_ops(segment: Segment) -> str:
+def shown_ops(segment: Segment) -> str:
     ops = [f"{index}:{name}" for index, name in zip(segment.op_indices, segment.ops, strict=True)]
     if len(ops) > _MAX_OPS_SHOWN:
         ops[_MAX_OPS_SHOWN - 2 : -1] = [f"({len(ops) - _MAX_OPS_SHOWN + 1} more)"]
@@ -111,7 +153,7 @@ def _shown_ops(segment: Segment) -> str:
 
 
 def segments_of(template: Template, scheduled: Sequence[Scheduled], inputs: Sequence[Any]) -> list[Segment]:
-    facts, kernel_steps = Facts(inputs), iter(scheduled)
+    facts, kernel_steps = Facts([_without_data(each) for each in inputs]), iter(scheduled)
 
     def words(reason: Reason | None) -> str | None:
         return reason and (
@@ -123,15 +165,23 @@ def segments_of(template: Template, scheduled: Sequence[Scheduled], inputs: Sequ
         operations = [step.operation] if isinstance(step, LibraryStep) else step.operations
         names, indices = tuple(op.name for op in operations), tuple(op.index for op in operations)
         fields = names, indices, step.device, words(step.reason), operations[0].location if operations else ""
+        origin = Origin(template.program, step, facts)
         if isinstance(step, LibraryStep):
-            segments.append(Segment("fallback", *fields, _has_rule=step.has_rule))
+            segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))
         else:
             bound = next(kernel_steps)
             kind = (
                 "transpose" if getattr(bound.schedule, "kind", None) == "transpose" else step.nest.body.kind
             )
-            segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound))
+            segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, _origin=origin))
     return segments
+
+
+def _without_data(given: Any) -> Any:
+    """A plan may live long, as a notebook's output does, and must not keep large arrays alive."""
+    if type(given) not in ARRAY_TYPES or not given.shape:
+        return given
+    return Spec(given.shape, given.strides, given.dtype, given.device, None)
 
 
 def segment_of_break(event: Break) -> Segment:
