@@ -1,18 +1,22 @@
 """Fuse ordinary NumPy functions into GPU and CPU kernels."""
 
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
+from fusedsl.exploring.search import explore
 from fusedsl.function import fuse
 from fusedsl.runtime.arrays import spec
 from fusedsl.runtime.cuda.array import DeviceArray, to_device
 from fusedsl.runtime.cuda.streams import stream
 from fusedsl.runtime.pools import empty_pools
+from fusedsl.tracing.cut import cut
 
 __all__ = [
     "DeviceArray",
     "DeviceMismatchError",
     "FusionError",
     "FusionWarning",
+    "cut",
     "empty_pools",
+    "explore",
     "fuse",
     "spec",
     "stream",

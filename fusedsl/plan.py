@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import Operation
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import ARRAY_TYPES, Spec
 from fusedsl.runtime.backend import Kernel, Schedule
@@ -161,10 +162,14 @@ def segments_of(template: Template, scheduled: Sequence[Scheduled], inputs: Sequ
         )
 
     segments = []
+    seen: set[Operation] = set()
     for step in template.segments:
         operations = [step.operation] if isinstance(step, LibraryStep) else step.operations
         names, indices = tuple(op.name for op in operations), tuple(op.index for op in operations)
-        fields = names, indices, step.device, words(step.reason), operations[0].location if operations else ""
+        # Cheap ops are computed again where needed, so the cut is at the first op that is new here.
+        fresh = [op for op in operations if op not in seen] or operations
+        seen.update(operations)
+        fields = names, indices, step.device, words(step.reason), fresh[0].location if fresh else ""
         origin = Origin(template.program, step, facts)
         if isinstance(step, LibraryStep):
             segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))

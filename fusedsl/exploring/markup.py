@@ -1,0 +1,101 @@
+"""The HTML that a plan, a table of schedules and the panel share. Every argument is text, never markup."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
+
+from fusedsl.exploring.extra import optional
+from fusedsl.exploring.picture import as_text
+from fusedsl.runtime.backend import Kernel
+
+MAX_LINES = 400  # of a listing: the HTML is saved with the notebook
+
+# Greys are translucent, and each hue is mixed with the page's text colour, so any theme will do.
+_HUES = {
+    ".k,.kn,.kc,.ow": "#a550e6",
+    ".kt,.nb,.nf": "#2f81f7",
+    ".m,.mi,.mf,.mh": "#d9730d",
+    ".s,.s1,.s2,.sd": "#1f9d55",
+    ".c,.c1,.cm": "#808890",
+}
+_RULES = {
+    "": "font:13px/1.45 system-ui,sans-serif;max-width:980px;text-align:left",
+    "p": "margin:4px 0",
+    ".quiet": "opacity:.75",
+    ".scroll": "max-height:1400px;overflow:auto;margin:8px 0",
+    ".card": "border-left:3px solid;padding:1px 0 1px 10px;margin:10px 0",
+    ".bar": "display:inline-block;height:9px;border-radius:2px;margin-right:6px;min-width:2px",
+    "summary": "cursor:pointer;display:list-item",
+    "pre": "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;max-height:420px;overflow:auto;margin:4px 0;"
+    "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre",
+    "table": "border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto",
+    "table tbody tr,table tbody tr:nth-child(n)": "background:none",
+    "table th,table td": "text-align:left;vertical-align:top;padding:3px 10px;border-bottom:1px solid #8884",
+    "table .number": "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums",
+    **{kinds: f"color:{hue};color:color-mix(in srgb,{hue} 75%,currentColor)" for kinds, hue in _HUES.items()},
+}
+_STYLE = "".join(
+    ",".join(f"div.fusedsl {each}" for each in selectors.split(",")) + f"{{{rule}}}"
+    for selectors, rule in _RULES.items()
+)
+
+
+class Html(str):
+    """Text that a notebook shows as a page."""
+
+    def _repr_html_(self) -> str:
+        return str(self)
+
+
+def page(parts: Iterable[str]) -> Html:
+    # MathJax would read the text between two dollar signs as a formula.
+    body = "\n".join(parts)
+    return Html(f'<div class="fusedsl tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>\n{body}</div>')
+
+
+def paragraph(text: str, *, lead: str = "", quiet: bool = False) -> str:
+    opening = '<p class="quiet">' if quiet else "<p>"
+    return opening + f"<b>{as_text(lead)}</b> " * bool(lead) + f"{as_text(text)}</p>"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()) -> str:
+    """The columns whose heads are among `numbers` are set to the right."""
+    looks = [' class="number"' * (head in numbers) for head in heads]
+
+    def row(tag: str, cells: Sequence[object]) -> str:
+        pairs = zip(looks, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{look}>{as_text(cell)}</{tag}>" for look, cell in pairs) + "</tr>"
+
+    body = "\n".join(row("td", cells) for cells in rows)
+    return f'<div class="scroll"><table><thead>{row("th", heads)}</thead><tbody>{body}</tbody></table></div>'
+
+
+def listing(
+    kernel: Kernel, device: str, part: Literal["source", "assembly"], *, unfolded: bool = False
+) -> str:
+    name, lexer = {
+        ("source", True): ("LLVM IR", "llvm"),
+        ("source", False): ("numba.cuda source", "python"),
+        ("assembly", True): ("assembly", "gas"),
+        ("assembly", False): ("PTX", "ptx"),
+    }[part, device == "cpu"]
+    lines = (kernel.source if part == "source" else kernel.assembly()).splitlines()
+    shown = f"the first {MAX_LINES} of " * (len(lines) > MAX_LINES)
+    return (
+        f"<details{' open' * unfolded}><summary>{as_text(kernel.name)}: {name}, {shown}{len(lines)} lines"
+        f"</summary><pre>{_highlighted(chr(10).join(lines[:MAX_LINES]), lexer)}</pre></details>"
+    )
+
+
+def _highlighted(code: str, lexer: str) -> str:
+    if (lexers := optional("pygments.lexers")) is None:
+        return as_text(code)
+    # Pygments' own formatter wraps every token, coloured or not, which makes a page several times larger.
+    short_names = optional("pygments.token").STANDARD_TYPES
+    coloured = {kind.removeprefix(".") for kinds in _HUES for kind in kinds.split(",")}
+    return "".join(
+        f'<span class="{kind}">{as_text(text)}</span>' if kind in coloured else as_text(text)
+        for token, text in lexers.get_lexer_by_name(lexer).get_tokens(code)
+        for kind in [short_names.get(token)]
+    )

@@ -1,0 +1,66 @@
+"""A plan as a notebook shows it: the picture, then a card for each segment that has kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusedsl.exploring import markup
+from fusedsl.exploring.costs import least_traffic, shown_bytes
+from fusedsl.exploring.dataflow import Flow, flows_of
+from fusedsl.exploring.extra import HOW_TO_INSTALL, optional
+from fusedsl.exploring.picture import MAX_BANDS, colour_of, plan_svg
+from fusedsl.plan import Plan, Segment, short_location, short_reason, shown_ops, shown_shape
+
+MAX_CARDS = 12
+_BAR_WIDTH = 220
+
+
+def plan_html(plan: Plan, assembly: bool) -> markup.Html:
+    flows = flows_of(plan.segments)
+    parts = [markup.paragraph(plan.summary(), lead=plan.name), *map(markup.paragraph, plan.notes())]
+    if optional("fast_sugiyama") is None:
+        parts += [_table(plan), markup.paragraph(f"For a picture: {HOW_TO_INSTALL}.", quiet=True)]
+    elif plan.segments:
+        parts.append(f'<div class="scroll">{plan_svg(plan, flows)}</div>')
+        if len(plan.segments) > MAX_BANDS:
+            parts.append(f"<details><summary>All segments</summary>{_table(plan)}</details>")
+    parts += _cards(plan, flows, assembly)
+    return markup.page(parts)
+
+
+def _table(plan: Plan) -> str:
+    rows = (
+        (index, s.kind, s.device, shown_shape(s), shown_ops(s), short_reason(s), short_location(s.location))
+        for index, s in enumerate(plan.segments)
+    )
+    return markup.table(("#", "kind", "device", "shape", "ops", "why", "where"), rows)
+
+
+def _cards(plan: Plan, flows: Sequence[Flow], assembly: bool) -> list[str]:
+    fused = [index for index, segment in enumerate(plan.segments) if segment.schedule]
+    cards = [_card(index, plan.segments[index], flows[index], assembly) for index in fused[:MAX_CARDS]]
+    if rest := fused[MAX_CARDS:]:
+        note = f"{len(rest)} more segments have kernels: see plan.segments[{rest[0]}].kernels and later."
+        cards.append(markup.paragraph(note, quiet=True))
+    if fused:
+        note = "Bytes are lower bounds: each kernel, and each NumPy op, reads and writes an element once."
+        cards.append(markup.paragraph(note, quiet=True))
+    return cards
+
+
+def _card(index: int, segment: Segment, flow: Flow, assembly: bool) -> str:
+    assert segment._scheduled and segment.schedule
+    colour = colour_of(index, segment)
+    ours, theirs = least_traffic(segment._scheduled.nest), sum(flow.unfused_bytes.values())
+    parts = [markup.paragraph(segment.schedule.describe(), lead=f"#{index} {segment.kind}")]
+    bars = [(ours, colour, "fused")]
+    if theirs:
+        bars.append((theirs, "#8888", f"in unfused NumPy, {theirs / ours:.1f} times as much"))
+    for count, fill, words in bars:
+        look = f"width:{_BAR_WIDTH * count / max(ours, theirs):.0f}px;background:{fill}"
+        parts.append(f'<div><span class="bar" style="{look}"></span>{shown_bytes(count)} {words}</div>')
+    for kernel in segment.kernels:
+        parts.append(markup.listing(kernel, segment.device, "source"))
+        if assembly:
+            parts.append(markup.listing(kernel, segment.device, "assembly"))
+    return f'<div class="card" style="border-left-color:{colour}">{"".join(parts)}</div>'

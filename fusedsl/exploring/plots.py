@@ -1,0 +1,92 @@
+"""Plots one segment's candidates: cost by schedule, and a roofline."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fusedsl.exploring.costs import RIDGE
+from fusedsl.exploring.extra import required
+from fusedsl.exploring.results import Row
+from fusedsl.exploring.roofs import Roofs, measure_roofs
+from fusedsl.plan import Plan
+
+_CURRENT, _OTHER, _DIFFERS, _ROOF = "#2f6fde", "#a9b4c2", "#d6453d", "#444444"
+
+
+@cache
+def _figure_type() -> Any:
+    """A figure that shows itself in a notebook without pyplot, whose global state is the user's."""
+
+    class Figure(required("matplotlib.figure", "plotting").Figure):  # type: ignore[misc]
+        def _repr_png_(self) -> bytes:
+            image = io.BytesIO()
+            self.savefig(image, format="png")
+            return image.getvalue()
+
+    return Figure
+
+
+def figure_of(plan: Plan, rows: Sequence[Row], is_model: bool) -> Any:
+    index = rows[0].segment
+    segment = plan.segments[index]
+    figure = _figure_type()(figsize=(11, max(3.6, 1.2 + 0.34 * len(rows))), dpi=90, layout="constrained")
+    bars, roofline = figure.subplots(1, 2)
+    where = "a model, not a measurement" if is_model else f"timed on {segment.device}"
+    figure.suptitle(f"{plan.name}, segment {index} ({segment.kind}): {where}", parse_math=False)
+    colours = [_DIFFERS if row.agrees is False else _CURRENT if row.is_current else _OTHER for row in rows]
+    _draw_bars(bars, rows, colours, is_model)
+    if is_model:
+        least = min(row.traffic for row in rows)
+        # The model's unit of time is what full bandwidth needs for one byte.
+        rates = [100 * row.operations / (row.cost * least) / RIDGE for row in rows]
+        _draw_roofline(roofline, rows, rates, colours, Roofs(100 / RIDGE, 100))
+        roofline.set_ylabel("modelled % of peak arithmetic")
+    else:
+        roofs = Roofs(*(roof / 1e9 for roof in measure_roofs(segment.device, rows[0].traffic)))
+        _draw_roofline(roofline, rows, [row.operations / row.cost / 1e9 for row in rows], colours, roofs)
+        roofline.set_ylabel("billion operations a second")
+        roofline.set_title(f"roofs measured here: {roofs[0]:.0f} GB/s, {roofs[1]:.0f} Gop/s", fontsize=9)
+    for axes in (bars, roofline):
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _draw_bars(axes: Any, rows: Sequence[Row], colours: Sequence[str], is_model: bool) -> None:
+    costs = [row.cost * (1 if is_model else 1e6) for row in rows]
+    names = [
+        row.schedule.describe() + " (current)" * row.is_current + " (DIFFERS)" * (row.agrees is False)
+        for row in rows
+    ]
+    drawn = axes.barh(range(len(rows)), costs, color=colours, height=0.7)
+    axes.bar_label(drawn, fmt="{:.2f}" if is_model else "{:,.0f}", padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), [textwrap.fill(name, 52) for name in names], fontsize=8)
+    axes.set_xlabel("modelled cost (1 = least traffic at full bandwidth)" if is_model else "microseconds")
+    axes.margins(x=0.14, y=0.02)
+    axes.invert_yaxis()
+
+
+def _draw_roofline(
+    axes: Any, rows: Sequence[Row], rates: Sequence[float], colours: Sequence[str], roofs: Roofs
+) -> None:
+    bandwidth, peak = roofs
+    axes.set(xscale="log", yscale="log", xlabel="operations for each byte")
+    intensities = [row.operations / row.traffic for row in rows]
+    ridge = peak / bandwidth
+    ends = [ridge, *filter(None, intensities)]
+    along = np.array([min(ends) / 4, ridge, max(ends) * 4])
+    axes.plot(along, np.minimum(along * bandwidth, peak), color=_ROOF, linewidth=1.2)
+    for row, intensity, rate, colour in zip(rows, intensities, rates, colours, strict=True):
+        if row.operations:  # A plain copy has no place on logarithmic axes.
+            label = "current" if row.is_current else None
+            axes.scatter(
+                intensity, rate, color=colour, edgecolor="white", zorder=3 + row.is_current, label=label
+            )
+    if rows[0].operations:
+        axes.legend(loc="lower right", frameon=False)
+    axes.grid(alpha=0.25)
