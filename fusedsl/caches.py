@@ -13,6 +13,7 @@ from fusedsl.graph.symbolic import exact_key
 from fusedsl.runtime.backend import CompileCounts
 from fusedsl.runtime.executor import Executable, Runner
 from fusedsl.schedule.controls import Controls
+from fusedsl.shortcuts import Shortcut, no_shortcut
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.trace import Trace
 
@@ -44,15 +45,16 @@ class CacheInfo(NamedTuple):
 class Entry:
     """A launch-ready plan. It has a trace if calls can reach it without running the body."""
 
-    __slots__ = ("key", "run", "steering", "trace", "used")
+    __slots__ = ("key", "run", "shortcut", "steering", "trace", "used")
 
     def __init__(self, key: Hashable, run: Runner, steering: dict[int, Any], trace: Trace | None) -> None:
         self.key, self.run, self.trace = key, run, trace
         self.steering = [(slot, exact_key(value)) for slot, value in steering.items()]
         self.used = 0
+        self.shortcut: Shortcut | None = None
 
     def is_steered_by(self, inputs: Sequence[Any]) -> bool:
-        return all(exact_key(inputs[slot]) == value for slot, value in self.steering)
+        return not self.steering or all(exact_key(inputs[slot]) == value for slot, value in self.steering)
 
 
 class Caches:
@@ -63,6 +65,7 @@ class Caches:
         self.entries: dict[Hashable, tuple[Entry, ...]] = {}
         self.traces: tuple[tuple[Hashable, Trace, Executable], ...] = ()
         self.literals: dict[tuple[Site, int], Any] = {}
+        self.shortcut: Shortcut = no_shortcut
         self.counts = CompileCounts()
         self.clock: Callable[[], int] = itertools.count(1).__next__
         self.hits = self.misses = self.body_runs = self.evictions = 0
@@ -84,6 +87,7 @@ class Caches:
     def _evict(self, entry: Entry) -> None:
         self._all.remove(entry)
         self.evictions += 1
+        self.shortcut, entry.shortcut = no_shortcut, None
         if rest := tuple(each for each in self.entries[entry.key] if each is not entry):
             self.entries[entry.key] = rest
         else:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
-import numpy as np
-
 from fusedsl import plain
 from fusedsl.caches import CacheInfo, Caches, Entry
 from fusedsl.graph.trees import Structure, flatten
@@ -20,6 +18,7 @@ from fusedsl.options import Options, OptionValues
 from fusedsl.plan import Plan
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.executor import Executable
+from fusedsl.shortcuts import MISS, shortcut_to
 from fusedsl.tracing.arguments import converted, trace_key
 from fusedsl.tracing.purity import Inlined
 from fusedsl.tracing.trace import Finished, Trace, run_body
@@ -27,14 +26,13 @@ from fusedsl.tracing.trace import Finished, Trace, run_body
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ndarray = np.ndarray
-
 
 class FusedFunction(Inlined, Generic[P, R]):
     """A function that `fuse` has wrapped. Call it as you would the original."""
 
     __name__: str
     __qualname__: str
+    last_miss: str | None  # why the latest call that missed the cache traced or planned
 
     def __init__(self, function: Callable[P, R], values: OptionValues) -> None:
         if not callable(function):
@@ -51,36 +49,30 @@ class FusedFunction(Inlined, Generic[P, R]):
         self.cache_clear()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        # This is the cost of every call, so positional arrays and numbers skip the general walk.
-        leaves: Sequence[Any] = args
-        inputs, parts = [], []
-        for leaf in args:
-            kind = type(leaf)
-            if kind is _ndarray:
-                part: Any = (leaf.shape, leaf.strides, leaf.dtype)  # type: ignore[attr-defined]
-            elif kind is float or kind is int:
-                part = kind
-            else:
-                leaf, part = converted(leaf)
-                if part is None:
-                    break
-            inputs.append(leaf)
-            parts.append(part)
-        if kwargs or len(parts) < len(args):
-            structure, leaves, inputs, parts = _taken_apart(args, kwargs)
-            parts.append(structure)
-        key, caches = tuple(parts), self._caches
+        if not kwargs and (result := self._caches.shortcut(args)) is not MISS:
+            return result  # type: ignore[no-any-return]
+        caches = self._caches
+        structure, leaves, inputs, key = _taken_apart(args, kwargs)
         for entry in caches.entries.get(key, ()):
             trace: Trace = entry.trace  # type: ignore[assignment]
-            if trace.admit(inputs) is None and (not entry.steering or entry.is_steered_by(inputs)):
+            if trace.admit(inputs) is None and entry.is_steered_by(inputs):
                 caches.hits += 1
                 entry.used = caches.clock()
+                if structure is None:
+                    caches.shortcut = entry.shortcut = entry.shortcut or shortcut_to(entry, caches, args)
                 return trace.make_outputs(leaves, inputs, entry.run(inputs))  # type: ignore[no-any-return]
             del inputs[len(leaves) :]
-        return self._miss(key, args, kwargs)  # type: ignore[no-any-return]
+        return self._miss(key, args, kwargs, structure, leaves, inputs)  # type: ignore[no-any-return]
 
-    def _miss(self, key: Hashable, args: Any, kwargs: Any) -> Any:
-        structure, leaves, inputs, _ = _taken_apart(args, kwargs)
+    def _miss(
+        self,
+        key: Hashable,
+        args: Any,
+        kwargs: Any,
+        structure: Structure,
+        leaves: Sequence[Any],
+        inputs: list[Any],
+    ) -> Any:
         if any(type(leaf) is Spec for leaf in leaves):
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
         if self._is_disabled or plain.obstacle(inputs):
@@ -107,7 +99,7 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> tuple[Trace, Executable] | Finished:
         """A trace that serves this call, with `inputs` extended to its program's."""
         caches, is_call = self._caches, not isinstance(host, Planning)
-        kinds = structure, *map(trace_key, inputs)
+        kinds = structure or len(args), *map(trace_key, inputs)
         for known, trace, executable in caches.traces:
             if known == kinds and trace.admit(inputs) is None and trace.fits(inputs):
                 if is_call:
@@ -117,6 +109,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         if is_call:
             self.last_miss = explain_miss(caches.traces, kinds, inputs)
         caches.body_runs += 1
+        structure = structure or flatten((args, kwargs), [])
         outcome = run_body(
             self.__wrapped__, (args, kwargs), structure, leaves, inputs, host, keeps_effects=is_call
         )
@@ -149,7 +142,7 @@ class FusedFunction(Inlined, Generic[P, R]):
     def cache_clear(self) -> None:
         """Forget this function's traces and plans, and zero its counters. Compiled kernels stay."""
         self._caches = Caches(self._options.cache_size, self._options.controls)
-        self.last_miss: str | None = None
+        self.last_miss = None
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else FusedMethod(self, instance)
@@ -184,12 +177,20 @@ class FusedMethod(Inlined):
         return getattr(vars(self).get("__func__"), name)
 
 
-def _taken_apart(args: Any, kwargs: Any) -> tuple[Structure, list[Any], list[Any], list[Hashable]]:
-    """The call's structure, its leaves, those as a program takes them, and their parts of a plan's key."""
+def _taken_apart(args: Any, kwargs: Any) -> tuple[Structure, Sequence[Any], list[Any], Hashable]:
+    """The call's structure, its leaves, those as a program takes them, and its plan's key.
+
+    The structure is None for the usual call, whose arguments are all positional leaves.
+    """
+    if not kwargs:
+        pairs = [converted(arg) for arg in args]
+        parts = [part for _, part in pairs]
+        if None not in parts:
+            return None, args, [leaf for leaf, _ in pairs], tuple(parts)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
     pairs = [converted(leaf) for leaf in leaves]
-    return structure, leaves, [leaf for leaf, _ in pairs], [part for _, part in pairs]
+    return structure, leaves, [leaf for leaf, _ in pairs], (*(part for _, part in pairs), structure)
 
 
 @overload

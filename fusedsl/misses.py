@@ -11,8 +11,14 @@ from fusedsl.graph.symbolic import Expr, in_order
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.tracing.trace import SIZES_CHANGED, Trace
 
-_SIGNS = {operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=",
-          operator.floordiv: "//", operator.mod: "%"}  # fmt: skip
+_SIGNS = {
+    getattr(operator, name): sign
+    for name, sign in zip(
+        ["eq", "ne", "lt", "le", "gt", "ge", "floordiv", "mod"],
+        ["==", "!=", "<", "<=", ">", ">=", "//", "%"],
+        strict=True,
+    )
+}
 _MAX_DEPTH = 6
 
 

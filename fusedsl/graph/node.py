@@ -12,6 +12,7 @@ from fusedsl.graph.trees import Structure
 
 VIEWS = ("view", "reshape")
 MOVES = (*VIEWS, "copy", "update", "concatenate", "gather")
+CUT = "cut"  # the attr of a copy at which the user asked for a cut
 SOURCES = ("input", "constant", "scalar", "iota")
 
 

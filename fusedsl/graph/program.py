@@ -38,6 +38,7 @@ class Program:
     arrays: dict[int, InputArray]  # by input number; the other inputs are numbers
     pieces: tuple[Piece, ...]
     default_device: str  # for what depends on no argument
+    first_op: int  # op indices count from here in the key, so that the turns of a loop share a plan
 
     @cached_property
     def key(self) -> Hashable:
@@ -53,7 +54,7 @@ class Program:
             (n.op, tuple(a.id for a in n.args), n.op == "library" or n.attr, n.shape, n.dtype, n.device)
             for n in self.graph.nodes
         )
-        origins = tuple(op and op.index for op in self.graph.origins)
+        origins = tuple(op and op.index - self.first_op for op in self.graph.origins)
         operations = tuple(
             (op.name, op.location, call_key(op.call)) for op in dict.fromkeys(self.graph.origins) if op
         )

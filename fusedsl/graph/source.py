@@ -23,6 +23,10 @@ class Source:
     def refer(self, value: Any) -> str:
         if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64):
             return f"({value!r})"
+        return self.hold(value)
+
+    def hold(self, value: Any) -> str:
+        """A name for this very object."""
         name = f"k{len(self._objects)}"
         self._objects[name] = value
         return name

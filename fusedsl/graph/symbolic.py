@@ -39,7 +39,7 @@ class Expr:
             return self
         mine, theirs = _terms(self), _terms(other)
         if len(mine) * len(theirs) > MAX_TERMS or max(map(len, mine)) > MAX_TERMS:
-            return call(operator.mul, self, other)
+            return _intern(operator.mul, (self, other))
         terms: Terms = {}
         for (left, a), (right, b) in itertools.product(mine.items(), theirs.items()):
             factors = tuple(sorted(left + right, key=_serial))
@@ -83,7 +83,7 @@ _interning = threading.RLock()
 
 def exact_key(value: Any) -> Hashable:
     """Tells apart what Python calls equal, such as 0.0 and -0.0, or 1 and True."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is tuple:
         return tuple(map(exact_key, value))
     if kind is Expr or kind is int or kind is str:

@@ -86,6 +86,14 @@ def is_writeable(array: Any) -> bool:
     )
 
 
+def is_same_array(a: Any, b: Any) -> bool:
+    """A foreign device array gets a new view in each call."""
+    return a is b or (
+        type(a) is type(b) is DeviceArray
+        and (a.pointer, a.shape, a.strides) == (b.pointer, b.shape, b.strides)
+    )
+
+
 def may_overlap(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or type(a) is Spec:
         return False

@@ -95,7 +95,7 @@ class Template:
                 raise FusionError(f"segment {index} cannot take the schedule {overrides[index]!r}: {refusal}")
             schedule = overrides[index] if index in overrides else backend.choose(nest)
             fresh = zip(layouts, memories_made(step), strict=True)
-            results = [Allocation(*layout, memory.dtype, memory.zeroed) for layout, memory in fresh]
+            results = [Allocation(shape, strides, m.dtype, m.zeroed) for (shape, strides), m in fresh]
             scheduled.append(Scheduled(step, backend, nest, schedule, results))
         return scheduled
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
@@ -69,9 +70,9 @@ class _Planner:
         ]
         targets = {node: self._allocate(node, roots.device(node), orders.get(node)) for node in stored}
         steps, homes = self._steps(segmenter, targets)
-        direct = in_place_writes(self.program, writes, steps, homes)
+        direct = in_place_writes(self.program, self.facts, writes, steps, homes)
         if direct:
-            steps, _ = self._steps(segmenter, targets | dict(direct))
+            steps, _ = self._steps(segmenter, targets | {write.value: write.target for write in direct})
         self.places |= {node: targets[node] for node, _ in piece.results}
         return steps + [self._copy(write, targets, segmenter) for write in writes if write not in direct]
 
@@ -89,9 +90,9 @@ class _Planner:
             for w in split_write(node, Place.whole(self.inputs[slot]), readers)
         )
         return [
-            Write(_private_copy(value, target.memory.device), target)
-            for value, target in writes
-            if not self.facts.is_empty(value.shape)
+            write._replace(value=_private_copy(write.value, write.target.memory.device))
+            for write in writes
+            if not self.facts.is_empty(write.value.shape)
         ]
 
     def _allocate(self, node: Node, device: str, order: Order) -> Place:
@@ -133,17 +134,12 @@ class _Planner:
             if isinstance(step, Operation):
                 steps.append(self._library_step(step, roots, targets))
                 continue
-            device = step.device
-            nest = write_nest(
-                step, self.graph, lambda n: place_on(device, n), targets, self.controls.fastmath
-            )  # noqa: B023
+            place_of = functools.partial(place_on, step.device)
+            nest = write_nest(step, self.graph, place_of, targets, self.controls.fastmath)
             if nest.body.stores:
                 homes |= dict.fromkeys(step.members, (len(steps), step))
-                steps.append(
-                    KernelStep(
-                        device, self._operations(nest.nodes, step, roots), step.reason, step.shape, nest
-                    )
-                )
+                operations = self._operations(nest.nodes, step, roots)
+                steps.append(KernelStep(step.device, operations, step.reason, step.shape, nest))
         return steps, homes
 
     def _operations(self, nodes: Iterable[Node], segment: Segment, roots: Roots) -> list[Operation]:
@@ -155,18 +151,18 @@ class _Planner:
     def _library_step(self, operation: Operation, roots: Roots, targets: Mapping[Node, Place]) -> LibraryStep:
         assert operation.call
         leaves = [
-            Operand(leaf, self._viewed(leaf, targets, roots.by_library)) if type(leaf) is Node else leaf
+            Operand(leaf, self._viewed(leaf, targets, roots)) if type(leaf) is Node else leaf
             for leaf in operation.call.leaves
         ]
         first = next(filter(None, operation.results))
         has_rule = first.op != "library"
         reason = self.excluded[operation] if has_rule else f"{operation.name} has no fusion rule"
-        results = [targets[node].memory if node in targets else None for node in operation.results]
+        results = [targets[node].memory if node and node in targets else None for node in operation.results]
         return LibraryStep(roots.device(first), operation, Reason(reason), has_rule, leaves, results)
 
-    def _viewed(self, node: Node, targets: Mapping[Node, Place], opaque: Container[Node]) -> Place:
-        if node.op == "view" and node not in opaque and node not in self.places:
-            source = self._viewed(node.args[0], targets, opaque)
+    def _viewed(self, node: Node, targets: Mapping[Node, Place], roots: Roots) -> Place:
+        if roots.is_free_view(node):
+            source = self._viewed(node.args[0], targets, roots)
             strides, offset = mapped_strides(node.attr, len(node.shape), source.strides)
             return Place(source.memory, strides, source.offset + offset)
         return self.places.get(node) or targets[node]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from fusedsl.graph.facts import Facts
-from fusedsl.graph.node import MOVES, SOURCES, VIEWS, Node, Operation
+from fusedsl.graph.node import CUT, MOVES, SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS
 from fusedsl.graph.program import Program
 from fusedsl.graph.symbolic import Shape, product
@@ -79,6 +79,16 @@ class Roots:
             return False
         return self.facts.less(1, product(node.args[0].shape[axis] for axis in node.attr))
 
+    def is_free_view(self, node: Node) -> bool:
+        """Whether a library can take `node` as strides over its source's memory."""
+        is_made = node in self.by_library or node in self.stored
+        return node.op == "view" and not is_made and not self.facts.is_empty(node.shape)
+
+    def viewed_array(self, node: Node) -> Node:
+        while self.is_free_view(node):
+            node = node.args[0]
+        return node
+
     def _live(self, pending: list[Node]) -> list[Node]:
         live: set[Node] = set()
         while pending:
@@ -128,7 +138,7 @@ class Roots:
                 continue
             if node in self.by_library:
                 roots.append(node)
-                wanted.update(viewed_array(arg, self.by_library) for arg in self.operands(node))
+                wanted.update(self.viewed_array(arg) for arg in self.operands(node))
                 continue
             unread_check = node in self.checks and node not in read_whole
             if (
@@ -160,6 +170,8 @@ class Roots:
             return False
         if any(use.stretch != self.stretch(node) or node.device not in (None, use.device) for use in uses):
             return True
+        if node.attr == CUT:
+            return True
         if self.has_loop(node):
             return not (feeds_only_reductions and self._unrolls(node, uses))
         is_broadcast = [math.prod(use.shape) > self.size[node] for use in uses]
@@ -187,10 +199,3 @@ class Roots:
             or (start == 0 and len(steps) == 1 and steps[0][1] == 1 and node.shape[steps[0][0]] is extent)
             for (start, steps), extent in zip(node.attr, node.args[0].shape, strict=True)
         )
-
-
-def viewed_array(node: Node, opaque: Container[Node]) -> Node:
-    """The array under a chain of strided views."""
-    while node.op == "view" and node not in opaque:
-        node = node.args[0]
-    return node

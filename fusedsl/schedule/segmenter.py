@@ -10,12 +10,12 @@ import itertools
 from collections import defaultdict
 from typing import TypeAlias
 
-from fusedsl.graph.node import Node, Operation
+from fusedsl.graph.node import CUT, Node, Operation
 from fusedsl.graph.primitives import SCANS
 from fusedsl.schedule.indices import Axis, Index, counter
 from fusedsl.schedule.lowering import Lowering, Request, Rule
 from fusedsl.schedule.reshaping import AxisWasSplit
-from fusedsl.schedule.roots import Roots, loop_shape, viewed_array
+from fusedsl.schedule.roots import Roots, loop_shape
 from fusedsl.schedule.segment import Candidate, Reason, Segment
 
 Step: TypeAlias = Segment | Operation  # an operation here is a library call
@@ -42,9 +42,7 @@ class Segmenter:
         for node in roots.nodes:
             if operation := roots.by_library.get(node):
                 self._positions.setdefault(operation, next(self._clock))
-                self._place(
-                    node, operation, [viewed_array(arg, roots.by_library) for arg in roots.operands(node)]
-                )
+                self._place(node, operation, [roots.viewed_array(arg) for arg in roots.operands(node)])
             elif node.op != "input" and not self.facts.is_empty(node.shape):
                 self._add(self.candidate(node))
         self.steps = sorted(self._positions, key=self._positions.__getitem__)
@@ -94,6 +92,10 @@ class Segmenter:
         for step, twin in options.items():
             too_early = bool(producers) and self._positions[producers[0]] > self._positions[step]
             reason = self._obstacle(step, device, stretch)
+            if not reason and any(
+                source.attr == CUT and self._producers[source] is step for source in sources
+            ):
+                reason = Reason("fusedsl.cut asks for it")
             if not reason and too_early and step in self._needed:
                 reason = Reason("it needs a later step that needs the segment before")
             if not reason and isinstance(step, Segment):
@@ -104,6 +106,10 @@ class Segmenter:
                 break
             reasons.append(reason)
         else:
+            # Asking makes a guard, so that a call in which these shapes do agree is planned anew.
+            for earlier in itertools.islice(reversed(self._positions), SEGMENTS_TRIED):
+                if isinstance(earlier, Segment):
+                    self.facts.same_shape(earlier.shape, candidate.shape)
             step = Segment.around(candidate, self.facts, device, stretch)
             step.reason = reasons[0] if reasons else self._why_apart(step)
             self._positions[step] = next(self._clock)

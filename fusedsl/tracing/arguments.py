@@ -17,6 +17,8 @@ from fusedsl.tracing import purity
 from fusedsl.tracing.numbers import is_number
 from fusedsl.tracing.sites import identifier
 
+_FOREIGN_ARRAYS: set[type] = set()
+
 
 def is_symbolic(leaf: Any) -> bool:
     """Whether one trace serves all values of this argument."""
@@ -28,7 +30,11 @@ def is_symbolic(leaf: Any) -> bool:
 def converted(leaf: Any) -> tuple[Any, Hashable]:
     """A leaf as a program takes it, and its part of a plan's key, which a container lacks."""
     kind: type = type(leaf)
-    if kind not in ARRAY_TYPES:
+    if kind in _FOREIGN_ARRAYS:
+        leaf = as_device_array(leaf)
+    elif kind is float or kind is int:
+        return leaf, kind
+    elif kind not in ARRAY_TYPES:
         if is_container(kind):
             return leaf, None
         if kind.__module__.startswith("fusedsl.tracing"):  # a stand-in, from a trace that this call joins
@@ -38,6 +44,8 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
         if not is_device_array(leaf):
             return leaf, (kind, exact_key(leaf)) if purity.is_value(leaf) else kind
         leaf = as_device_array(leaf)
+        if kind.__name__ == "DeviceNDArray":  # other types, such as tensors, may also live on the host
+            _FOREIGN_ARRAYS.add(kind)
     return leaf, signature_of(leaf)
 
 

@@ -128,12 +128,12 @@ def require_writeable(array: Proxy) -> None:
     session, storage = array._session, array._storage
     if array._is_scalar:
         raise TypeError(f"'numpy.{array.dtype.name}' object does not support item assignment")
-    if storage.real is not None:
+    writeable = array._writeable
+    if writeable and storage.real is not None:
         session.described(storage)
         assert storage.slot is not None
-    if not array._writeable or (
-        storage.real is not None and not session.facts.holds(is_writeable, given(storage.slot))
-    ):  # type: ignore[arg-type]
+        writeable = session.facts.holds(is_writeable, given(storage.slot))
+    if not writeable:
         raise ValueError("assignment destination is read-only")
 
 
@@ -232,7 +232,7 @@ def _is_none(value: Any) -> bool:
 def common_order(operands: Sequence[Any], rank: int) -> Order:
     """The memory order of an elementwise result: C, unless the operands agree on another."""
     arrays = [operand for operand in operands if is_proxy(operand) and operand.ndim > 1]
-    leader = next((array._order for array in arrays if array._order and array.ndim == rank), None)
+    leader: Order = next((array._order for array in arrays if array._order and array.ndim == rank), None)
     if leader is None:
         return None
     for array in arrays:

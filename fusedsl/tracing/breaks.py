@@ -60,14 +60,6 @@ def call_on_known(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return untraced(function, *args, **kwargs)
 
 
-def as_given(leaf: Any) -> Any:
-    """A real array that entered mid-trace comes back as itself, as from `out=`."""
-    is_whole = (
-        type(leaf) is Proxy and not leaf._steps and leaf._storage.exposed and leaf._storage.name == "array"
-    )
-    return leaf._storage.original if is_whole and leaf._storage.original is not None else leaf
-
-
 def real_values(proxy: Proxy, *, exposing: bool) -> Any:
     """The values on the host. Memory that is exposed may be kept and changed by whoever gets it."""
     session, storage = proxy._session, proxy._storage
@@ -88,7 +80,7 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
 def _expose(session: Session, array: Any) -> None:
     for storage in list(session.storages):
         if storage.real is not None and may_overlap(storage.real, array):
-            storage.exposed, storage.known = True, None
+            session.expose(storage)
 
 
 def run_by_numpy(

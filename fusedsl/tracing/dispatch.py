@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.runtime.arrays import is_traceable
-from fusedsl.tracing import breaks, methods, selections
+from fusedsl.tracing import breaks, methods, purity, selections
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -21,7 +22,7 @@ from fusedsl.tracing.rules import MUTATORS, name_of, rule_for
 from fusedsl.tracing.rules.library import recorded_call
 from fusedsl.tracing.rules.table import Rule
 from fusedsl.tracing.session import NotFusable, Session, active
-from fusedsl.tracing.sites import current_site
+from fusedsl.tracing.sites import Site, current_site
 from fusedsl.tracing.substitutes import numpy_namespace
 
 MAX_OPS_IN_A_GRAPH = 50_000  # past this, what was recorded runs, and the function goes on in pieces
@@ -45,54 +46,62 @@ def dispatch(
 
 
 def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    real_arrays: dict[int, Any] = {}  # by the id of the proxy that each gets for this call
+
     def traced(leaf: Any) -> Any:
-        if type(leaf) is np.ndarray and is_traceable(leaf):
-            return Proxy(session, session.mirror(leaf, original=leaf, exposed=True, movable=True))
-        return leaf
+        if type(leaf) is not np.ndarray or not is_traceable(leaf):
+            return leaf
+        session.catch_up(leaf)
+        proxy = Proxy(session, session.mirror(leaf, exposed=True, movable=True))
+        real_arrays[id(proxy)] = leaf
+        return proxy
 
     args, kwargs = map_leaves(traced, (tuple(args), kwargs))
-    operands = leaves_of((args, kwargs))
+    operands, writes = leaves_of((args, kwargs)), session.write_count
     site = current_site()
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
         selections.resolve(operands)
-    session.site, session.literal_count, session.graph.recording = site, 0, operation
-    first_node, checks = len(session.graph.nodes), len(session.checks)
     try:
-        result = lazy_rule() if lazy_rule else _by_rule(function, args, kwargs)
-        if not lazy_rule:
-            _describe(operation, function, args, kwargs, result, first_node)
+        with _recording(session, operation, site):
+            result = lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs)
     except NotFusable as refusal:
+        cause = f"{operation.name}: {refusal}" if refusal.args else f"{operation.name} has no fusion rule"
+    else:
+        cause = ""
+    if cause:  # outside the handler, so that NumPy's own errors have no context of ours
+        result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
+    elif not lazy_rule:
+        result = _with_known_values(function, args, kwargs, operands, result)
+    makes_array = any(is_proxy(each) and not any(each is x for x in operands) for each in leaves_of(result))
+    session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
+    if session.write_count > writes:
+        session.settle_writes()
+    if session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH:
+        session.flush()
+    return map_leaves(lambda leaf: real_arrays.get(id(leaf), leaf), result) if real_arrays else result
+
+
+@contextlib.contextmanager
+def _recording(session: Session, operation: Operation, site: Site) -> Iterator[None]:
+    session.site, session.literal_count, session.graph.recording = site, 0, operation
+    checks = len(session.checks)
+    try:
+        yield
+    except NotFusable:
         del session.checks[checks:]
-        cause = f"{operation.name} has no fusion rule" if not refusal.args else f"{operation.name}: {refusal}"
+        raise
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        del session.checks[checks:]
         session.failure = error
         if type(error) is ValueError and "broadcast" in str(error):
             error.args = (f"{operation.name}: {error} at {operation.location}",)
         elif not isinstance(error, DeviceMismatchError):
             error.add_note(f"in {operation.name} at {operation.location}")
         raise
-    else:
-        cause = ""
     finally:
         session.site = session.graph.recording = None
-    if cause:
-        result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
-    elif not lazy_rule:
-        result = _with_known_values(function, args, kwargs, operands, result)
-    makes_array = any(is_proxy(each) and not any(each is x for x in operands) for each in leaves_of(result))
-    session.op_count += bool(cause) or makes_array or _mutates(function, kwargs)
-    if session.written and _mutates(function, kwargs, args):
-        session.settle_writes()
-    if session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH:
-        session.flush()
-    return map_leaves(breaks.as_given, result)
-
-
-def _mutates(function: Any, kwargs: Any, args: Sequence[Any] = ()) -> bool:
-    """With `args`, it errs toward yes: `out` may come by position."""
-    return function in MUTATORS or kwargs.get("out") is not None or (len(args) > 2 or "copy" in kwargs)
 
 
 def _by_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -101,7 +110,7 @@ def _by_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotFusable
     if {"raise", "call"} & set(np.geterr().values()):
         raise NotFusable("np.errstate asks for floating-point errors, which kernels do not report")
-    kwargs = {name: value for name, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+    kwargs = {name: value for name, value in kwargs.items() if value is not purity.NO_VALUE}
     if not _accepts(rule, len(args), tuple(kwargs)):
         raise NotFusable("its rule does not cover these arguments")
     return rule(*args, **kwargs)
@@ -116,20 +125,20 @@ def _accepts(rule: Rule, positional: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
-def _describe(
-    operation: Operation, function: Any, args: Any, kwargs: Any, result: Any, first_node: int
-) -> None:
-    """Note which nodes the call made, and how NumPy could make them instead."""
+def _described_result(operation: Operation, function: Any, args: Any, kwargs: Any) -> Any:
+    """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
+    session = current()
+    first_node = len(session.graph.nodes)
+    result = _by_rule(function, args, kwargs)
     if operation.call:  # a library call, whose rule has done so
-        return
-    results = [read(each).node if is_proxy(each) else None for each in leaves_of(result)]
-    operation.results = tuple(n if n and n.id >= first_node and n.op != "input" else None for n in results)
-    operands = leaves_of((args, kwargs))
-    writes = function in MUTATORS or any(
-        each is operand for each in leaves_of(result) for operand in operands
-    )
-    if current().host.keeps_calls and not writes and any(map(is_proxy, operands)):
+        return result
+    results, operands = leaves_of(result), leaves_of((args, kwargs))
+    nodes = [read(each).node if is_proxy(each) else None for each in results]
+    operation.results = tuple(n if n and n.id >= first_node and n.op != "input" else None for n in nodes)
+    writes = function in MUTATORS or any(each is operand for each in results for operand in operands)
+    if session.host.keeps_calls and not writes and any(map(is_proxy, operands)):
         operation.call = recorded_call(function, args, kwargs)
+    return result
 
 
 def _with_known_values(function: Any, args: Any, kwargs: Any, operands: list[Any], result: Any) -> Any:

@@ -43,7 +43,8 @@ class Outputs:
 
     def _is_opened(self, value: Any) -> bool:
         """A container that the body was lent comes back as the caller's own."""
-        return is_container(type(value)) and id(value) not in self._watcher.originals
+        kind: type = type(value)
+        return is_container(kind) and id(value) not in self._watcher.originals
 
     def _find(self, tree: Any, visited: set[int]) -> None:
         if is_proxy(tree):
@@ -75,6 +76,9 @@ class Outputs:
         makers = [self._maker(child) for child in items]
         unchanged = None if self._can_replay else container
 
+        if kind is tuple and self._can_replay:
+            return lambda leaves, given, results: tuple([maker(leaves, given, results) for maker in makers])
+
         def make(*sources: Sequence[Any]) -> Any:
             made = [maker(*sources) for maker in makers]
             return (
@@ -90,19 +94,17 @@ class Outputs:
         if storage.real is not None:
             base = self._existing(storage, as_given=not steps)
         elif self._sharers[storage] <= 1:
-            base, steps = self._result(read(proxy).node, proxy._order), ()
+            self.wanted.append((read(proxy).node, proxy._order))
+            is_host_scalar = proxy._is_scalar and proxy.device == "cpu"
+            return _nth_result(len(self.wanted) - 1, is_host_scalar)
         else:
             if storage not in self._places:
                 self._places[storage] = len(self.wanted)
                 self.wanted.append((self._session.contents(storage), storage.order))
-            base = functools.partial(_nth_result, self._places[storage])
+            base = _nth_result(self._places[storage], False)
         if steps:
             base = functools.partial(_view, base, steps, proxy._writeable)
         return functools.partial(_scalar, base) if proxy._is_scalar else base
-
-    def _result(self, node: Node, order: Order) -> Maker:
-        self.wanted.append((node, order))
-        return functools.partial(_nth_result, len(self.wanted) - 1)
 
     def _existing(self, storage: Storage, *, as_given: bool) -> Maker:
         slot = storage.slot
@@ -115,8 +117,10 @@ class Outputs:
         return lambda *_: array
 
 
-def _nth_result(at: int, _leaves: Any, _given: Any, results: Sequence[Any]) -> Any:
-    return results[at]
+def _nth_result(at: int, as_scalar: bool) -> Maker:
+    if as_scalar:
+        return lambda _, __, results: results[at][()]
+    return lambda _, __, results: results[at]
 
 
 def _view(

@@ -144,13 +144,15 @@ class Proxy:
     def __iter__(self) -> Iterator[Any]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
+        if not self._steps and (node := self._storage.node) and node.op == "iota":
+            return iter(np.arange(len(self)))  # a loop counter, which Python will want to look at
         return (self[at] for at in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
 
     def __copy__(self) -> Any:
-        return np.copy(self)  # type: ignore[call-overload]
+        return np.copy(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.copy(self)
@@ -172,7 +174,7 @@ class Proxy:
     def __round__(self, digits: Any = None) -> Any:
         if digits is None or not self._is_scalar:
             return round(self._session.dispatch(methods.demand, (self,), {}), digits)
-        return np.round(self, digits)  # type: ignore[call-overload]
+        return np.round(self, digits)
 
 
 def is_proxy(value: Any) -> bool:
@@ -191,7 +193,7 @@ def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
         if defers or (not hasattr(other, "__array_ufunc__") and getattr(other, "__array_priority__", 0) > 0):
             return NotImplemented
         if ufunc in (np.equal, np.not_equal) and isinstance(other, str | bytes):
-            return np.full_like(self, ufunc is np.not_equal, dtype=bool)  # type: ignore[call-overload]
+            return np.full_like(self, ufunc is np.not_equal, dtype=bool)
         if ufunc is np.power and form == "" and self.dtype == bool and type(other) is int and other == 2:
             return np.square(self)  # NumPy's own short cut, which gives another type
         if form == "i" and not self._is_scalar:

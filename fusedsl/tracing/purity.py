@@ -5,15 +5,18 @@ from __future__ import annotations
 import builtins
 import dis
 import enum
+import inspect
+import itertools
 import sys
 from functools import lru_cache
-from types import CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
 _VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype, enum.Enum)
-_SINGLETONS = (None, ..., NotImplemented, np._NoValue, np.s_, np.index_exp, np.r_, np.c_, np.mgrid, np.ogrid)  # type: ignore[attr-defined]
+_SINGLETONS = (None, ..., NotImplemented, NO_VALUE, np.s_, np.index_exp, np.r_, np.c_, np.mgrid, np.ogrid)
 
 _PURE_BUILTINS = frozenset(
     getattr(builtins, name)
@@ -85,6 +88,8 @@ _HARMLESS_DUNDERS = (
     "__annotate_func__",
 )
 
+_BOOKKEEPING = ("_fields", "_field_defaults", "_abc_impl")
+
 
 class Inlined:
     """A callable that a trace replaces with the function that it wraps."""
@@ -116,7 +121,7 @@ def is_constant(value: Any) -> bool:
         return value in _PURE_BUILTINS
     if module.partition(".")[0] == "numpy":
         return not module.startswith(("numpy.random", "numpy.testing")) and not name.startswith(_IMPURE_NUMPY)
-    return module in _PURE_MODULES
+    return module in _PURE_MODULES or module == "fusedsl.tracing.cut"
 
 
 def is_library(module: Any) -> bool:
@@ -134,24 +139,42 @@ def _own_members(kind: type) -> dict[str, Any]:
     }
 
 
+def functions_of(member: Any) -> list[FunctionType]:
+    """The Python functions that a class's member runs."""
+    if isinstance(member, property):
+        return [each for each in (member.fget, member.fset, member.fdel) if isinstance(each, FunctionType)]
+    function = inspect.unwrap(member) if callable(member) or isinstance(member, classmethod) else member
+    return [function] if isinstance(function, FunctionType) else []
+
+
 def _is_users_code(member: Any) -> bool:
-    function = getattr(member, "__wrapped__", member)
-    if isinstance(function, FunctionType):
-        return not function.__code__.co_filename.startswith("<string>") and not is_library(
-            function.__globals__.get("__name__")
-        )
-    return isinstance(member, property)
+    """Not what `dataclass` and `namedtuple` generate, which has no file."""
+    return any(
+        each.__code__.co_filename != "<string>" and not is_library(each.__globals__.get("__name__"))
+        for each in functions_of(member)
+    )
 
 
-def is_record(kind: type) -> bool:
-    """A dataclass or named tuple whose instances run none of the user's code."""
-    return not any(map(_is_users_code, _own_members(kind).values()))
+def user_functions(kind: type) -> list[str]:
+    return [
+        name
+        for name, member in _own_members(kind).items()
+        if _is_users_code(member) and "annotate" not in name
+    ]
 
 
-def class_values(kind: type) -> list[str]:
-    """The names of a record's class attributes, but for its fields' descriptors and its methods."""
-    members = _own_members(kind).items()
-    return [name for name, member in members if not name.startswith("_") and not hasattr(member, "__get__")]
+def user_members(kind: type) -> dict[str, Any]:
+    """The methods and class attributes that the user wrote."""
+    members, functions = _own_members(kind), user_functions(kind)
+    return {
+        name: member
+        for name, member in members.items()
+        if name in functions or not (name.startswith("__") or name in _BOOKKEEPING or _is_plumbing(member))
+    }
+
+
+def _is_plumbing(member: Any) -> bool:
+    return bool(functions_of(member)) or type(member).__name__ in ("member_descriptor", "_tuplegetter")
 
 
 def is_plain_instance(value: Any) -> bool:
@@ -159,9 +182,10 @@ def is_plain_instance(value: Any) -> bool:
     kind = type(value)
     if kind is SimpleNamespace:
         return True
+    allocator: Any = kind.__new__
     if (
         type(kind).__name__ not in ("type", "ABCMeta")
-        or kind.__new__ is not object.__new__
+        or allocator is not object.__new__
         or is_library(kind.__module__)
     ):
         return False
@@ -184,6 +208,8 @@ class Scan(NamedTuple):
     stored_cells: frozenset[str]
     sees_namespace: bool  # it reads its globals in a way that cannot be watched
     compares_identity: bool
+    loaded_globals: frozenset[str]  # an import counts as "__import__"
+    names: frozenset[str]  # of globals and attributes, with the strings that `getattr` might take
 
     @property
     def can_be_copied(self) -> bool:
@@ -199,23 +225,33 @@ def scan(code: CodeType) -> Scan:
     def names(*opnames: str) -> frozenset[str]:
         return frozenset(each.argval for each in instructions if each.opname in opnames)
 
-    cells = names("STORE_DEREF", "DELETE_DEREF").union(*(each.stored_cells for each in inner))
-    pairs = zip(instructions, instructions[1:], strict=False)  # noqa: RUF007
+    def with_inner(own: frozenset[str], field: str) -> frozenset[str]:
+        return own.union(*(getattr(each, field) for each in inner))
+
+    loaded = names("LOAD_GLOBAL") | ({"__import__"} if names("IMPORT_NAME") else set())
+    sees_namespace = names("LOAD_NAME", "LOAD_BUILD_CLASS") or loaded & {"globals", "eval", "exec"}
+    tests = (b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions))
     return Scan(
-        names("STORE_GLOBAL", "DELETE_GLOBAL").union(*(each.stored_globals for each in inner)),
-        cells & frozenset(code.co_freevars),
-        bool(names("LOAD_NAME", "LOAD_BUILD_CLASS") or names("LOAD_GLOBAL") & {"globals", "eval", "exec"})
-        or any(each.sees_namespace for each in inner),
-        any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in pairs)
-        or any(each.compares_identity for each in inner),
+        with_inner(names("STORE_GLOBAL", "DELETE_GLOBAL"), "stored_globals"),
+        with_inner(names("STORE_DEREF", "DELETE_DEREF"), "stored_cells") & frozenset(code.co_freevars),
+        bool(sees_namespace) or any(each.sees_namespace for each in inner),
+        any(tests) or any(each.compares_identity for each in inner),
+        with_inner(loaded, "loaded_globals"),
+        with_inner(
+            frozenset([*code.co_names, *(each for each in code.co_consts if type(each) is str)]), "names"
+        ),
     )
+
+
+def cells_assigned_by(function: FunctionType) -> list[CellType]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [cell for name, cell in cells if name in scan(function.__code__).stored_cells]
 
 
 @lru_cache(maxsize=1024)
 def calls_of_globals(code: CodeType) -> frozenset[int]:
     """The offsets at which a global is loaded only to be called."""
-    instructions = list(dis.get_instructions(code))
-    pairs = zip(instructions, instructions[1:], strict=False)  # noqa: RUF007
+    pairs = itertools.pairwise(dis.get_instructions(code))
     return frozenset(
         a.offset
         for a, b in pairs

@@ -40,7 +40,7 @@ class NotFusable(Exception):
 
 class Break(NamedTuple):
     name: str  # of the op, or empty where Python needed a value
-    index: int
+    index: int  # type: ignore[assignment]
     location: str
     cause: str
     device: str
@@ -72,8 +72,10 @@ class Session:
         self.host, self.default_device = host, default_device
         self._dispatch = dispatch
         self.is_open = True
+        self.shows_op_indices = False
         self.has_flushed = False
         self.op_count = 0
+        self.write_count = 0
         self.site: Site | None = None  # of the user's call that is being recorded
         self.literal_count = 0
         self.failure: BaseException | None = None  # the last error that shapes or types decided
@@ -89,6 +91,15 @@ class Session:
         self.checks: list[Node] = []
         self.first_op = self.op_count
         self._claimed: set[Node] = set()
+        self._sealed_writes: list[Storage] = []
+        self._read: list[Storage] = []  # kept alive, for a later write may overlap one
+
+    def close(self) -> None:
+        """Proxies and stand-ins that outlive the call must not keep its arrays alive."""
+        self.is_open, self.failure = False, None
+        for storage in list(self.storages):
+            storage.real = storage.original = None
+        self._begin([])
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self._dispatch(self, function, args, kwargs)
@@ -114,6 +125,7 @@ class Session:
             storage.slot = self.new_input(storage.real).attr
         if storage.slot not in self.arrays:
             self._describe(storage.slot, storage.name)
+            self._read += [] if storage.exposed else [storage]
         return self.arrays[storage.slot]
 
     def _describe(self, slot: int, name: str) -> None:
@@ -175,6 +187,7 @@ class Session:
                 raise self.mismatch([f"{storage.name!r} on {storage.real.device}", where])
             self.described(storage)
             self.written[storage] = None
+            self.write_count += 1
         storage.node, storage.known = contents, None
 
     def aliases(self, storage: Storage) -> list[Storage]:
@@ -191,6 +204,19 @@ class Session:
                 return self._seal_live()
         return None
 
+    def catch_up(self, array: Any) -> None:
+        """Before a real array enters the trace: carry out the recorded writes that it would see."""
+        targets = [*self.written, *self._sealed_writes]
+        if any(may_overlap(storage.real, array) for storage in targets):
+            self.flush()
+
+    def expose(self, storage: Storage) -> None:
+        """Code that we cannot see is about to get at this array."""
+        self.catch_up(storage.real)
+        if storage.slot is not None:  # what was recorded reads the values as they are now
+            self.inputs[storage.slot] = storage.real.copy(order="K")
+        storage.exposed, storage.node, storage.slot, storage.known = True, None, None, None
+
     # Running what was recorded
 
     def seal(self, wanted: Iterable[tuple[Node, Order]]) -> list[Node]:
@@ -206,6 +232,7 @@ class Session:
             for each in (storage, *aliases):
                 each.node = None
         self.pieces.append(Piece(tuple(results), tuple(writes), tuple(self.checks)))
+        self._sealed_writes += self.written
         self.written, self.checks = {}, []
         return [node for node, _ in results]
 
@@ -222,7 +249,8 @@ class Session:
             storage.node = node
 
     def program(self) -> Program:
-        return Program(self.graph, self.arrays, tuple(self.pieces), self.default_device)
+        first_op = 0 if self.shows_op_indices or self.host.keeps_calls else self.first_op
+        return Program(self.graph, self.arrays, tuple(self.pieces), self.default_device, first_op)
 
     def flush(self, event: Break | None = None) -> None:
         """Run all that was recorded. From here on, each live proxy mirrors a real array."""

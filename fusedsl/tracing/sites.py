@@ -39,7 +39,7 @@ def identifier(text: object) -> str:
 @lru_cache(maxsize=512)
 def _assignments(code: CodeType) -> dict[int, str]:
     """For each instruction whose result goes straight into a variable, that variable."""
-    names = {}
+    names: dict[int, str] = {}
     previous = 0
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith("STORE_FAST"):

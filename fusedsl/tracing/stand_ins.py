@@ -65,14 +65,14 @@ class Watched:
             return watched
         if name == "__class__" or not watcher.session.is_open:
             return getattr(real, name)
-        if name in watcher.assigned.get(id(real), ()):
+        if watcher.effects.is_tracked(real, name):
             return getattr(real, name)
         member = None if isinstance(real, ModuleType) else inspect.getattr_static(real, name, None)
         if isinstance(member, property) and member.fget:
             getter = f"{watcher.attribute(f'type({path})', name)}.fget"
             return watcher.watch(member.fget, getter, f"{label}.{name}")(self)
         if not purity.is_plain_attribute(member) and not isinstance(member, functools.cached_property):
-            watcher.give_up(f"it reads {label}.{name}, which runs code that cannot be watched")
+            watcher.lose_sight(f"it reads {label}.{name}, which runs code that cannot be watched")
         value = getattr(real, name, _MISSING)
         if value is _MISSING:
             watcher.require(f"not hasattr({path}, {watcher.key(name)})", f"{label}.{name} was defined")
@@ -80,14 +80,21 @@ class Watched:
         return watcher.watch(value, watcher.attribute(path, name), f"{label}.{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        watcher, real, _, label = self._watched
-        watcher.give_up(f"it assigns {label}.{name}")
-        watcher.assigned.setdefault(id(real), {})[name] = real
-        setattr(real, name, value)
+        watcher, real, path, label = self._watched
+        member = inspect.getattr_static(type(real), name, None)
+        if isinstance(member, property) and member.fset:
+            setter = f"{watcher.attribute(f'type({path})', name)}.fset"
+            watcher.watch(member.fset, setter, f"{label}.{name}")(self, value)
+        # `self.w -= step` ends by assigning the array that is there already.
+        elif watcher.originals.get(id(value), _MISSING) is not getattr(real, name, None):
+            watcher.give_up(f"it assigns {label}.{name}")
+            watcher.effects.track_attribute(real, name)
+            setattr(real, name, value)
 
     def __delattr__(self, name: str) -> None:
         watcher, real, _, label = self._watched
         watcher.give_up(f"it deletes {label}.{name}")
+        watcher.effects.track_attribute(real, name)
         delattr(real, name)
 
     def __eq__(self, other: object) -> bool:

@@ -11,7 +11,7 @@ from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, given, in_order
 from fusedsl.graph.trees import Structure, children
-from fusedsl.runtime.arrays import ARRAY_TYPES, is_writeable, may_overlap
+from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap
 from fusedsl.tracing import arguments, purity
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.numbers import SymbolicNumber
@@ -20,6 +20,8 @@ from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Host, Session, active
 from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.watcher import Watcher
+
+SIZES_CHANGED = "a size or number changed"
 
 # What evaluating a guard may raise once the thing that it was written for is gone.
 _GUARD_ERRORS = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
@@ -57,13 +59,14 @@ def run_body(
     *,
     keeps_effects: bool = True,
 ) -> Trace | Finished:
-    """`call` is (args, kwargs), and `inputs` its converted leaves, to which the program's others are added."""
+    """`call` is (args, kwargs). `inputs` are its converted leaves, and gain the program's other inputs."""
     session = Session(host, dispatch, inputs, arguments.default_device(inputs))
+    session.shows_op_indices = not keeps_effects
     watcher = Watcher(session)
     names = arguments.leaf_names(function, structure)
-    token = active.set(session)
+    storages: dict[Storage, int] = {}
+    token, effects_stand = active.set(session), False
     try:
-        storages: dict[Storage, int] = {}
         args, kwargs = _stand_ins(call, structure, leaves, names, watcher, storages)
         body = watcher.watch(function, watcher.root(function), getattr(function, "__name__", "the function"))
         try:
@@ -72,12 +75,16 @@ def run_body(
             if keeps_effects and error is not session.failure:  # the body's own: what it did so far stands
                 watcher.give_up("it raised")
                 _finish(None, watcher, storages, leaves, keeps_effects)
+                effects_stand = True
             raise
         outcome = _finish(result, watcher, storages, leaves, keeps_effects)
+        effects_stand = keeps_effects
         return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names)
     finally:
-        session.is_open = False
+        session.close()
         active.reset(token)
+        if not effects_stand:
+            watcher.effects.undo()
 
 
 def _stand_ins(
@@ -106,10 +113,9 @@ def _stand_ins(
                 storage = session.mirror(leaf, slot=slot, name=names[slot], original=value)
                 storages[storage], made[id(value)] = slot, Proxy(session, storage)
             else:
-                watcher.require(
-                    f"given[{slot}] is given[{made[id(value)]._storage.slot}] or {_same(watcher, slot, made[id(value)])}",
-                    "two arguments are no longer one array",
-                )
+                first = storages[made[id(value)]._storage]
+                same = f"{watcher.root(is_same_array)}(given[{slot}], given[{first}])"
+                watcher.require(same, "two arguments are no longer one array")
             return made[id(value)]
         if arguments.is_symbolic(leaf):
             return SymbolicNumber(session, given(slot), leaf)
@@ -122,16 +128,14 @@ def _stand_ins(
     return replace(call, structure, 0)
 
 
-def _same(watcher: Watcher, slot: int, first: Proxy) -> str:
-    """Foreign device arrays get a new view in each call, so they are compared by address."""
-    return f"getattr(given[{slot}], 'pointer', 0) == getattr(given[{first._storage.slot}], 'pointer', 1)"
-
-
 def _finish(
     result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any], keeps_effects: bool
 ) -> Outputs | Finished:
     session = watcher.session
-    escapes = watcher.escapes()
+    watcher.check_function_attributes()
+    escapes = watcher.effects.stored()
+    if escapes:
+        watcher.give_up("it changes a container that outlives the call")
     outputs = Outputs((result, *(value for _, value in escapes)) if escapes else result, watcher, storages)
     session.seal(outputs.wanted)
     if watcher.obstacle is None and not session.has_flushed:
@@ -158,7 +162,7 @@ def _keep(watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list
     written = {slot for piece in program.pieces for slot, _ in piece.writes}
     for a, b in itertools.combinations(arrays, 2):
         if a in written or b in written or watcher.compares_identity:
-            overlap = f"{source.refer(may_overlap)}(given[{a}], given[{b}])"
+            overlap = f"{watcher.root(may_overlap)}(given[{a}], given[{b}])"
             watcher.require(f"{overlap} == {may_overlap(inputs[a], inputs[b])}", "other arrays share memory")
     guards = session.facts.guards
     varies: set[Expr] = set()  # from one call to the next, under one plan's key
@@ -179,6 +183,3 @@ def _keep(watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list
         f"except {source.refer(_GUARD_ERRORS)}: return {source.refer('something that it read is gone')}"
     )
     return Trace(program, source.build(), sizes.build(), guards, outputs.make, names)
-
-
-SIZES_CHANGED = "a size or number changed"

@@ -6,37 +6,31 @@ nothing that cannot be guarded, later calls that pass the guards may skip its bo
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import functools
+import inspect
 import keyword
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import exact_key
-from fusedsl.graph.trees import assemble, children, is_container, refill, same_items
+from fusedsl.graph.trees import children, is_container
 from fusedsl.runtime.arrays import is_traceable, signature_of
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.tracing import purity
+from fusedsl.tracing.effects import Effects, cell_contents
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
 from fusedsl.tracing.stand_ins import Globals, Watched, WatchedCallable
+from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.substitutes import FUNCTIONS
 
 MAX_GUARDED_ITEMS = 256  # checking a longer container would cost more than running the body
-
-
-class Lent(NamedTuple):
-    """A mutable container that the body was given, or given a copy of."""
-
-    real: Any
-    copy: Any
-    keys: tuple[Any, ...] | None
-    items: Sequence[Any]
 
 
 class Watcher:
@@ -46,12 +40,15 @@ class Watcher:
         self.obstacle: str | None = None  # why the body must run on every call
         self.compares_identity = False
         self.captured: dict[int, str] = {}  # code that finds the array for each of these inputs
-        self.assigned: dict[int, dict[str, Any]] = {}  # attributes that the body set, with their owners
-        self.lent: list[Lent] = []
+        self.effects = Effects()
         self.originals: dict[int, Any] = {}  # what each stand-in replaces
-        self.stores: list[FunctionType] = []  # functions that ran uncopied and assign outside themselves
+        self._shares_captured = False  # whether code that we cannot see may reach the captured arrays
+        self._host_arrays: list[Storage] = []
+        self._in_place: set[Hashable] = set()
         self._seen: dict[int, tuple[Any, str, Any]] = {}  # by the id of the real object
         self._paths: dict[str, tuple[Any, Any]] = {}
+        self._functions: list[tuple[FunctionType, str, str]] = []
+        self._names: set[str] = set()  # all that the code reached mentions
         self._required: set[str] = set()
         self._roots: dict[int, str] = {}
         self._keys: dict[str, str] = {}
@@ -63,7 +60,7 @@ class Watcher:
 
     def root(self, value: Any) -> str:
         if id(value) not in self._roots:
-            self._roots[id(value)] = self.source.refer(value)
+            self._roots[id(value)] = self.source.hold(value)
         return self._roots[id(value)]
 
     def key(self, name: str) -> str:
@@ -81,7 +78,28 @@ class Watcher:
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
+    def lose_sight(self, obstacle: str) -> None:
+        """Some of the user's code will run unwatched, and may read or change any captured array."""
+        self.give_up(obstacle)
+        self._shares_captured = True
+        while self._host_arrays:
+            self.session.expose(self._host_arrays.pop())
+
+    def _is_root(self, path: str) -> bool:
+        """Whether the path gives the same object in every call."""
+        return path.startswith("k") and path[1:].isdigit()
+
+    def _fixed(self, owner: str, suffix: str, value: Any) -> str:
+        """The path of a part that its owner can never swap for another."""
+        return self.root(value) if self._is_root(owner) else owner + suffix
+
+    def _require_same(self, path: str, value: Any, label: str) -> None:
+        if not self._is_root(path):
+            self.require(f"{path} is {self.root(value)}", f"{label} changed")
+
     def _named(self, path: str) -> str:
+        if self._is_root(path):
+            return path
         name = f"p{len(self.source.lines)}"
         self.source.line(f"{name} = {path}")
         return name
@@ -99,23 +117,26 @@ class Watcher:
         return result
 
     def _stand_in(self, value: Any, path: str, label: str) -> Any:
-        refer, changed = self.source.refer, f"{label} changed"
+        changed = f"{label} changed"
         if purity.is_value(value):
-            same = f"{refer(exact_key)}({path}) == {refer(exact_key(value))}"
-            self.require(
-                f"{path} is {self.root(value)} or {same}" if type(value) is not int else same, changed
-            )
+            if not self._is_root(path):
+                same = f"{self.root(exact_key)}({path}) == {self.source.refer(exact_key(value))}"
+                self.require(f"{path} is {self.source.hold(value)} or {same}", changed)
             return value
         if purity.is_constant(value):
-            self.require(f"{path} is {self.root(value)}", changed)
+            self._require_same(path, value, label)
             return FUNCTIONS.get(value, value) if callable(value) else value
         if id(value) in self._seen:
             _, first, result = self._seen[id(value)]
             self.require(f"{path} is {first}", changed)
             return result
-        path = self._named(path)
+        if isinstance(value, ModuleType | type):
+            self._require_same(path, value, label)
+            path = self.root(value)
+        elif not self._is_root(path):
+            path = self._named(path)
+            self.require(f"type({path}) is {self.root(type(value))}", changed)
         self._seen[id(value)] = value, path, value  # what a cycle finds
-        self.require(f"type({path}) is {self.root(type(value))}", changed)
         result = self._replacement(value, path, label)
         self._seen[id(value)] = value, path, result
         if result is not value:
@@ -124,55 +145,86 @@ class Watcher:
 
     def _replacement(self, value: Any, path: str, label: str) -> Any:
         kind: type = type(value)
+
+        def part(name: str, label: str = label) -> Any:
+            return self.watch(
+                getattr(value, name), self._fixed(path, f".{name}", getattr(value, name)), label
+            )
+
         if isinstance(value, ModuleType):
-            self.require(f"{path} is {self.root(value)}", f"{label} changed")
             return Watched(self, value, path, label)
         if kind is FunctionType and not purity.is_library(value.__globals__.get("__name__")):
             return self._function(value, path, label)
         if kind is MethodType:
-            function = self.watch(value.__func__, f"{path}.__func__", label)
-            return MethodType(
-                function, self.watch(value.__self__, f"{path}.__self__", label.rpartition(".")[0] or "self")
-            )
+            return MethodType(part("__func__"), part("__self__", label.rpartition(".")[0] or "self"))
         if kind is functools.partial:
-            parts = [
-                self.watch(getattr(value, name), f"{path}.{name}", label)
-                for name in ("func", "args", "keywords")
-            ]
-            return functools.partial(parts[0], *parts[1], **parts[2])
+            return functools.partial(part("func"), *part("args"), **part("keywords"))
         if isinstance(value, purity.Inlined):
-            return self.watch(value.__wrapped__, f"{path}.__wrapped__", label)
+            return part("__wrapped__")
         if kind is np.ndarray or is_device_array(value):
             return self._array(value, path, label)
-        if kind in (tuple, list, dict, slice) or (is_container(kind) and isinstance(value, tuple)):
+        if is_container(kind) and (isinstance(value, tuple) or not purity.user_functions(kind)):
             return self._container(value, path, label)
         if kind in (set, frozenset) and all(map(purity.is_value, value)):
             self.require(f"{path} == {self.source.refer(frozenset(value))}", f"{label} changed")
             if kind is set:
                 self.give_up(f"it reaches the set {label}, which it may change")
             return value
-        if isinstance(value, type) and is_container(value) and purity.is_record(value):
-            self.require(f"{path} is {self.root(value)}", f"{label} changed")
+        if isinstance(value, type) and is_container(value):
             self.watch_class(value)
             return value
         if purity.is_plain_instance(value):
             return (WatchedCallable if callable(value) else Watched)(self, value, path, label)
-        self.give_up(f"it reaches {label}, which may have effects or change unseen")
+        is_harmless = purity.is_library(getattr(value, "__module__", None) or kind.__module__)
+        (self.give_up if is_harmless else self.lose_sight)(
+            f"it reaches {label}, which may have effects or change unseen"
+        )
         return value
 
     def watch_class(self, kind: type) -> None:
         """Guard a container's class, whose members the body reaches unseen through its instances."""
-        if kind in (tuple, list, dict, slice):
+        if kind in (tuple, list, dict, slice) or id(kind) in self._in_place:
             return
-        if not purity.is_record(kind):
-            self.give_up(f"the methods of {kind.__name__} cannot be watched")
-        for name in purity.class_values(kind):
-            value = getattr(kind, name)
-            if (
-                self.watch(value, self.attribute(self.root(kind), name), f"{kind.__name__}.{name}")
-                is not value
+        self._in_place.add(id(kind))
+        for name, member in purity.user_members(kind).items():
+            static = f"{self.source.refer(inspect.getattr_static)}({self.root(kind)}, {self.key(name)})"
+            is_own = name in vars(kind)
+            path = f"{self.root(vars(kind))}[{self.key(name)}]" if is_own else static
+            self.require(f"{path} is {self.root(member)}", f"{kind.__name__}.{name} changed")
+            for value in purity.functions_of(member) or [member]:
+                self._watch_in_place(value, self.root(value), f"{kind.__name__}.{name}", ())
+
+    def _watch_in_place(self, value: Any, path: str, label: str, names: Collection[str]) -> None:
+        """Guard what uncopied code reaches. `names` are the attributes that the code might read of it."""
+        if isinstance(value, ModuleType) or (type(value) is FunctionType and not purity.is_constant(value)):
+            self._require_same(path, value, label)
+        if isinstance(value, ModuleType):
+            for name in (
+                name for name in names if name in vars(value) and (id(value), name) not in self._in_place
             ):
-                self.give_up(f"{kind.__name__}.{name} cannot be watched")
+                self._in_place.add((id(value), name))
+                self._watch_in_place(vars(value)[name], self.attribute(path, name), f"{label}.{name}", names)
+        elif type(value) is FunctionType and not purity.is_library(value.__globals__.get("__name__")):
+            scan, space = purity.scan(value.__code__), value.__globals__
+            self.compares_identity |= scan.compares_identity
+            self._names |= scan.names
+            self._functions.append((value, path, label))
+            self.effects.track_stores(value)
+            if not scan.can_be_copied or "__import__" in scan.loaded_globals:
+                return self.lose_sight(f"{label} cannot be watched")
+            if id(value) not in self._in_place:
+                self._in_place.add(id(value))
+                for name in scan.loaded_globals & (space.keys() | vars(builtins).keys()):
+                    home = space if name in space else vars(builtins)
+                    self._watch_in_place(home[name], f"{self.root(home)}[{self.key(name)}]", name, scan.names)
+                for cell in value.__closure__ or ():
+                    for each in cell_contents(cell):
+                        self._watch_in_place(each, f"{self.root(cell)}.cell_contents", label, scan.names)
+                for part in ("__defaults__", "__kwdefaults__"):
+                    self._watch_in_place(getattr(value, part), f"{path}.{part}", label, ())
+        elif self.watch(value, path, label) is not value and not purity.is_constant(value):
+            self.lose_sight(f"{label} is read by a method, where it cannot be watched")
+        return None
 
     def _array(self, value: Any, path: str, label: str) -> Any:
         session = self.session
@@ -189,10 +241,11 @@ class Watcher:
         real = session.host.workable(array) if session.has_flushed else array
         name = identifier(label.rpartition(".")[2]) or "captured"
         storage = session.mirror(real, name=name, original=value, movable=array.device == "cpu")
-        # Code that we cannot see may hold it too.
-        storage.exposed = self.obstacle is not None and array.device == "cpu" and real is array
         storage.slot = session.new_input(real).attr
         self.captured[storage.slot] = path
+        session.catch_up(real)
+        if array.device == "cpu" and real is array:
+            session.expose(storage) if self._shares_captured else self._host_arrays.append(storage)
         return Proxy(session, storage)
 
     def _container(self, value: Any, path: str, label: str) -> Any:
@@ -201,112 +254,83 @@ class Watcher:
             self.give_up(f"{label} holds more than {MAX_GUARDED_ITEMS} items")
             return self.lend(value, keys, items, items)
         self.watch_class(type(value))
-        contents = self._named(f"{self.source.refer(children)}({path})")
-        same_keys = f"{self.source.refer(exact_key)}({contents}[0]) == {self.source.refer(exact_key(keys))}"
-        self.require(f"len({contents}[1]) == {len(items)} and {same_keys}", f"{label} changed")
-        labels = [f"{label}[{key!r}]" for key in keys or range(len(items))]
-        seen = [self.watch(item, f"{contents}[1][{at}]", labels[at]) for at, item in enumerate(items)]
+        changed, indices = f"{label} changed", range(len(items))
+        if isinstance(value, tuple | list):
+            paths = [
+                self._fixed(path, f"[{at}]", items[at]) if isinstance(value, tuple) else f"{path}[{at}]"
+                for at in indices
+            ]
+            if isinstance(value, list) or not self._is_root(path):
+                self.require(f"len({path}) == {len(items)}", changed)
+        elif type(value) is dict and all(type(key) is str for key in value):
+            paths = [f"{path}[{self.key(key)}]" for key in value]
+            self.require(f"tuple({path}) == {self.source.refer(keys)}" if value else f"not {path}", changed)
+        else:
+            contents = self._named(f"{self.root(children)}({path})")
+            paths = [f"{contents}[1][{at}]" for at in indices]
+            self.require(
+                f"{self.root(exact_key)}({contents}[0]) == {self.source.refer(exact_key(keys))}", changed
+            )
+        labels = [f"{label}[{key!r}]" for key in keys or indices]
+        seen = [self.watch(*each) for each in zip(items, paths, labels, strict=True)]
         return self.lend(value, keys, items, seen)
 
     def lend(self, real: Any, keys: tuple[Any, ...] | None, items: Sequence[Any], seen: Sequence[Any]) -> Any:
-        """The container that the body gets, with `seen` in place of `items`."""
-        copy = real if same_items(items, seen) else assemble(type(real), keys, seen)
+        copy = self.effects.lend(real, keys, items, seen)
         if not isinstance(real, tuple | slice):
-            self.lent.append(Lent(real, copy, keys, seen))
             self.originals[id(copy)] = real
         return copy
 
     def _function(self, function: FunctionType, path: str, label: str) -> Any:
-        code, changed = function.__code__, f"{label} changed"
+        code, space = function.__code__, function.__globals__
         scan = purity.scan(code)
         self.compares_identity |= scan.compares_identity
+        self._names |= scan.names
         if not scan.can_be_copied:
-            self.give_up(f"{label} assigns a global or nonlocal name, or looks at its namespace")
-            self.stores.append(function)
+            self.lose_sight(f"{label} assigns a global or nonlocal name, or looks at its namespace")
+            self.effects.track_stores(function)
             return function
-        space = function.__globals__
-        self.require(
-            f"{path}.__code__ is {self.root(code)} and {path}.__globals__ is {self.root(space)}", changed
-        )
+        self._require_same(f"{path}.__code__", code, label)
+        self._require_same(self._fixed(path, ".__globals__", space), space, label)
         if id(space) not in self._globals:
             self._globals[id(space)] = Globals(self, space)
-        cells = tuple(CellType() for _ in code.co_freevars)
+        closure = function.__closure__ or ()
+        contents = [cell_contents(cell) for cell in closure]
+        helpers = [value for each in contents for value in each if type(value) is FunctionType]
+        assigned = {id(cell) for helper in helpers for cell in purity.cells_assigned_by(helper)}
+        # A cell that needs no stand-in stays shared, so that the copy sees what others assign meanwhile.
+        is_shared = [
+            id(cell) in assigned or all(purity.is_value(value) or value is None for value in each)
+            for cell, each in zip(closure, contents, strict=True)
+        ]
+        cells = tuple(cell if shared else CellType() for cell, shared in zip(closure, is_shared, strict=True))
         copy = FunctionType(code, self._globals[id(space)], function.__name__, None, cells)
         self._seen[id(function)] = function, path, copy
-        contents = [self._cell_contents(cell) for cell in function.__closure__ or ()]
-        assigned = _cells_assigned_by([value for each in contents for value in each])
-        shared = list(cells)
-        for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+        for at, name in enumerate(code.co_freevars):
             if not contents[at]:
                 self.give_up(f"{name} has no value yet")
-            seen = [
-                self.watch(value, f"{path}.__closure__[{at}].cell_contents", name) for value in contents[at]
-            ]
-            if same_items(seen, contents[at]) or id(cell) in assigned:
-                shared[at] = cell  # so that it sees what others assign meanwhile
-            for value in seen:
-                cells[at].cell_contents = value
-        copy = FunctionType(code, copy.__globals__, function.__name__, None, tuple(shared))
-        copy.__defaults__ = self.watch(function.__defaults__, f"{path}.__defaults__", f"a default of {label}")
-        copy.__kwdefaults__ = self.watch(
-            function.__kwdefaults__, f"{path}.__kwdefaults__", f"a default of {label}"
-        )
+            for value in contents[at]:
+                seen = self.watch(
+                    value, self._fixed(path, f".__closure__[{at}]", closure[at]) + ".cell_contents", name
+                )
+                if not is_shared[at]:
+                    cells[at].cell_contents = seen
+        for part in ("__defaults__", "__kwdefaults__")[: 1 + bool(code.co_kwonlyargcount)]:
+            setattr(
+                copy, part, self.watch(getattr(function, part), f"{path}.{part}", f"a default of {label}")
+            )
         copy.__qualname__, copy.__doc__, copy.__dict__ = (
             function.__qualname__,
             function.__doc__,
-            function.__dict__,
+            vars(function),
         )
-        if any(not name.startswith("__") for name in vars(function)):
-            self.give_up(f"{label} has attributes")
+        self._functions.append((function, path, label))
         return copy
 
-    @staticmethod
-    def _cell_contents(cell: CellType) -> list[Any]:
-        with contextlib.suppress(ValueError):
-            return [cell.cell_contents]
-        return []
-
-    # After the body has run
-
-    def changed_containers(self) -> list[Lent]:
-        changed = []
-        for lent in self.lent:
-            keys, items = children(lent.copy)
-            if keys != lent.keys or not same_items(items, lent.items):
-                changed.append(lent)
-        return changed
-
-    def escapes(self) -> list[tuple[Callable[[Any], Any], Any]]:
-        """What the body stored outside itself, each with a way to store its real value instead."""
-        found: list[tuple[Callable[[Any], Any], Any]] = []
-        for lent in self.changed_containers():
-            self.give_up(f"it changes a {type(lent.real).__name__} that outlives the call")
-            keys, items = children(lent.copy)
-            found.append((functools.partial(refill, lent.real, keys), list(items)))
-        for owners in self.assigned.values():
-            stored = ((name, owner) for name, owner in owners.items() if hasattr(owner, name))
-            found += [
-                (functools.partial(setattr, owner, name), getattr(owner, name)) for name, owner in stored
-            ]
-        for function in self.stores:
-            scan, space = purity.scan(function.__code__), function.__globals__
-            found += [
-                (functools.partial(space.__setitem__, n), space[n]) for n in scan.stored_globals if n in space
-            ]
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                if name in scan.stored_cells:
-                    found += [
-                        (functools.partial(setattr, cell, "cell_contents"), v)
-                        for v in self._cell_contents(cell)
-                    ]
-        return found
-
-
-def _cells_assigned_by(values: Sequence[Any]) -> set[int]:
-    functions = [value for value in values if type(value) is FunctionType]
-    return {
-        id(cell)
-        for function in functions
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        if name in purity.scan(function.__code__).stored_cells
-    }
+    def check_function_attributes(self) -> None:
+        """Reads of a function's attributes cannot be watched, so none may be named in code that ran."""
+        for function, path, label in self._functions:
+            if self._names & vars(function).keys():
+                self.give_up(f"it may use an attribute of {label}")
+            if self._names & {"getattr", "hasattr"}:
+                self.require(f"len({path}.__dict__) == {len(vars(function))}", f"{label} changed")

@@ -28,7 +28,9 @@ def _moved(tree, copy_of_base, view):
         if id(base) not in bases:
             bases[id(base)] = copy_of_base(base.ravel("K").view(np.uint8))
         if id(leaf) not in views:
-            views[id(leaf)] = view(bases[id(base)], leaf, leaf.ctypes.data - base.ctypes.data if leaf.size else 0)
+            views[id(leaf)] = view(
+                bases[id(base)], leaf, leaf.ctypes.data - base.ctypes.data if leaf.size else 0
+            )
         return views[id(leaf)]
 
     return map_leaves(move, tree)

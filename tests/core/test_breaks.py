@@ -1,0 +1,140 @@
+"""Graph breaks: the pieces around one still fuse, and the body runs once."""
+
+import numpy as np
+import pytest
+from support.compare import assert_same, check, normal
+
+import fusedsl
+from fusedsl import fuse
+
+pytestmark = pytest.mark.filterwarnings("ignore::fusedsl.FusionWarning")
+
+X = normal(6, 8)
+
+
+def branch(x):
+    y = np.exp(x) * 2
+    if y.sum() > 0:
+        return y / y.max()
+    return y
+
+
+def selection(x):
+    kept = np.sqrt(x[x > 0])
+    return kept / kept.size - kept.mean(), kept
+
+
+def to_python(x):
+    return x / float(np.abs(x).max()) + (x[0] * 2).tolist()[1]
+
+
+def no_rule(x):
+    return np.unique(np.round(x)) * 2
+
+
+def to_c_code(x):
+    return np.frombuffer((x * 2).tobytes(), x.dtype).reshape(x.shape) + x
+
+
+def converge(x):
+    view = x[1:]
+    while np.abs(view).max() > 0.1:
+        x *= 0.5
+    return view + 1
+
+
+def two_results(x):
+    counts, edges = np.histogram(x * 2, 4)
+    return counts * np.diff(edges)
+
+
+def changes_its_argument(x):
+    y = x + 1
+    np.fill_diagonal(y, 0)
+    np.put(x, [0, 3], 7)
+    return y * x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [branch, selection, to_python, no_rule, to_c_code, converge, two_results, changes_its_argument],
+)
+def test_the_pieces_around_a_break_fuse(function, device):
+    f = fuse(function)
+    for seed in range(3):
+        plan = check(f, normal(6, 8, seed=seed), device=device)
+    assert plan.complete and plan.segments[0].kind != "fallback" and plan.segments[-1].kind != "fallback"
+    assert plan.fallbacks and all(__file__ in segment.location for segment in plan.fallbacks)
+
+
+def test_the_plan_and_strict_give_the_line_and_cause():
+    line = f"{__file__}:{branch.__code__.co_firstlineno + 2}"
+    (segment,) = fuse(branch).plan(X).fallbacks
+    assert line in segment.reason and "computed value" in segment.reason
+    with pytest.raises(fusedsl.FusionError) as raised:
+        fuse(branch, strict=True)(X)
+    assert line in str(raised.value)
+    assert fuse(no_rule).plan(X).unsupported_ops() == {"unique"}
+
+
+def test_the_body_runs_once_and_its_pieces_are_cached():
+    runs = []
+
+    @fuse
+    def f(x):
+        runs.append(1)
+        return converge(x)
+
+    f(X.copy())
+    plans = f.cache_info().currsize
+    f(X * 4)
+    assert len(runs) == 2 and f.cache_info().currsize == plans
+
+
+def test_memory_that_unseen_code_holds_stays_shared():
+    def f(x):
+        y = x * 2
+        raw = y.__array__()
+        before = y + 0
+        raw[0] = 5
+        y[1] = 7
+        return before, y + 0, raw.sum()
+
+    check(f, X)
+
+
+def test_a_view_from_a_library_sees_later_writes():
+    def f(x):
+        rows = np.lib.stride_tricks.as_strided(x, (3, 8), (2 * x.strides[0], x.strides[1]))
+        bits = x.view(np.int32)
+        before = rows * 1, bits + 0
+        x += 1
+        return before, rows * 1, bits + 0
+
+    check(f, X)
+
+
+def test_a_real_array_can_be_the_output():
+    def f(x):
+        total = np.hanning(8).astype(x.dtype)
+        total += x[0]
+        total[:2] = x[1, :2]
+        return total * x
+
+    check(f, X)
+
+
+def test_other_array_types_can_enter_on_the_way():
+    gaps = np.ma.masked_less(X, 0)
+    result = fuse(lambda x: (x * 2 + gaps).sum(0))(X)
+    assert_same(result.filled(), (X * 2 + gaps).sum(0).filled())
+
+
+def test_errstate_can_ask_for_errors():
+    @fuse
+    def f(x):
+        with np.errstate(divide="raise"):
+            return 1 / x
+
+    with pytest.raises(FloatingPointError):
+        f(np.zeros(3))
