@@ -144,10 +144,11 @@ def scans(shape, axis, dtype):
     return sketch
 
 
-@case()
-def pairwise_products():
-    sketch = Sketch([5, 11, 150], [2])
-    product = sketch.op("multiply", sketch.load(sample((5, 1, 150))), sketch.load(sample((11, 150), seed=1)))
+@case((), (41, 7))
+def pairwise_products(count=11, width=150):
+    sketch = Sketch([5, count, width], [2])
+    left, right = sample((5, 1, width)), sample((count, width), seed=1)
+    product = sketch.op("multiply", sketch.load(left), sketch.load(right))
     sketch.store(sketch.op("sum", product), "row")
     return sketch
 

@@ -111,7 +111,7 @@ class Variance(Accumulator):
 
     The pivot is the mean of all earlier blocks, or for the first block its own mean, from a pass of
     its own. What the correction then cancels is no larger than the variance gathered so far.
-    The total is (count, pivot, mean - pivot, squared deviations, their rounding error), in float64.
+    This is the float32 form, whose total is (count, mean, squared deviations) in float64.
     """
 
     needs_blocks = True
@@ -121,11 +121,11 @@ class Variance(Accumulator):
 
     def centred_on(self, mean: Vector) -> State:
         """The total of no blocks, with the pivot for the first."""
-        zero = self.emit.constant(0, "float64")
-        return zero, self.emit.cast(mean, "float64"), zero, zero, zero
+        count, _, *rest = self.start()
+        return count, self.emit.cast(mean, "float64"), *rest
 
     def pivot(self, total: State) -> Vector:
-        return self.emit.cast(self.emit.do("add", total[1], total[2]), self.dtype)
+        return self.emit.cast(total[1], "float32")
 
     def update(self, state: State, total: State, operands: Sequence[Vector]) -> State:
         do = self.emit.do
@@ -136,34 +136,64 @@ class Variance(Accumulator):
         return tuple(self.emit.do("add", *pair) for pair in zip(left, right, strict=True))
 
     def close(self, state: State, total: State, count: Vector) -> State:
-        do, cast = self.emit.do, self.emit.cast
-        deviations, squares = cast(state[0], "float64"), cast(state[1], "float64")
+        shift, squares = self._recentre(state, count)
+        return count, self.emit.do("add", self.emit.cast(self.pivot(total), "float64"), shift), squares
+
+    def start(self) -> State:
+        return (self.emit.constant(0, "float64"),) * 3
+
+    def merge(self, left: State, right: State) -> State:
+        do = self.emit.do
+        count, pull, squares = self._chan(left, right, do("subtract", right[1], left[1]), right[2])
+        return count, do("subtract", right[1], pull), do("add", left[2], squares)
+
+    def finish(self, total: State) -> Vector:
+        return self.emit.cast(total[2], "float32")
+
+    def _recentre(self, state: State, count: Vector) -> tuple[Vector, Vector]:
+        """A block's mean less its pivot, and its squared deviations from that mean."""
+        do = self.emit.do
+        deviations, squares = (self.emit.cast(field, "float64") for field in state)
         shift = do("multiply", deviations, do("divide", 1, count))
-        corrected = do("maximum", do("subtract", squares, do("multiply", deviations, shift)), 0)
-        # Squares that overflow give infinity, but an infinite element gives NaN.
-        overflowed = do("add", squares, do("subtract", deviations, deviations))
-        corrected = do("where", do("equal", squares, inf), overflowed, corrected)
-        return count, cast(self.pivot(total), "float64"), shift, corrected, self.emit.constant(0, "float64")
+        excess = do("multiply", deviations, shift)
+        # Squares that overflow stay infinite. With an infinite element the shift is too, which gives NaN.
+        excess = do("where", do("equal", squares, inf), do("subtract", shift, shift), excess)
+        corrected = do("subtract", squares, excess)
+        return shift, do("where", do("less", corrected, 0), 0, corrected)
+
+    def _chan(self, left: State, right: State, gap: Vector, squares: Vector) -> tuple[Vector, Vector, Vector]:
+        """The joint count, how far the joint mean is short of the right one, and the right side's squares.
+
+        The right side is not empty.
+        """
+        do = self.emit.do
+        # All rows have the same counts, so one division serves every lane.
+        left_count, right_count = self.emit.pick(left[0], [0]), self.emit.pick(right[0], [0])
+        count = do("add", left_count, right_count)
+        pull = do("multiply", gap, do("divide", left_count, count))
+        return count, pull, do("fma", do("multiply", pull, right_count), gap, squares)
+
+
+class DoubleVariance(Variance):
+    """With no wider type, the total is (count, pivot, mean - pivot, squared deviations, their error)."""
+
+    def pivot(self, total: State) -> Vector:
+        return self.emit.do("add", total[1], total[2])
+
+    def close(self, state: State, total: State, count: Vector) -> State:
+        return count, self.pivot(total), *self._recentre(state, count), self.emit.constant(0, "float64")
 
     def start(self) -> State:
         return (self.emit.constant(0, "float64"),) * 5
 
     def merge(self, left: State, right: State) -> State:
-        """`right` is not empty."""
         do = self.emit.do
-        count = do("add", left[0], right[0])
         gap = do("add", do("subtract", right[1], left[1]), do("subtract", right[2], left[2]))
-        pull = do("multiply", gap, do("divide", left[0], count))
-        squares = do("fma", do("multiply", pull, right[0]), gap, right[3])
-        if self.dtype == "float32":
-            summed: State = (do("add", left[3], squares), right[4])
-        else:
-            summed = _add_compensated(self.emit, left[3:], (squares, right[4]))
+        count, pull, squares = self._chan(left, right, gap, right[3])
+        summed = _add_compensated(self.emit, left[3:], (squares, right[4]))
         return count, right[1], do("subtract", right[2], pull), *summed
 
     def finish(self, total: State) -> Vector:
-        if self.dtype == "float32":
-            return self.emit.cast(total[3], "float32")
         return _round_compensated(self.emit, total[3:])
 
 
@@ -187,7 +217,7 @@ def accumulator_for(emit: Arithmetic, body: Body, at: int, ordered: bool) -> Acc
     op, dtype = body.values[at].op, body.values[at].dtype
     kind = Accumulator
     if op == "squared_deviations":
-        kind = Variance
+        kind = Variance if dtype == "float32" else DoubleVariance
     elif op in ("sum", "column_sum") and dtype in FLOATS:
         kind = SingleSum if dtype == "float32" else DoubleSum
     elif op == "cumsum" and dtype in FLOATS:

@@ -97,13 +97,14 @@ def row_steps(frame: Frame) -> Size:
 
 
 def _run_across(rows: Sequence[Scope], first: Size, end: Size, sweep: Pass, visit: Visitor) -> Size:
-    (row,) = rows
-    frame, swept = row.frame, row.frame.axes.swept
+    frame, swept = rows[0].frame, rows[0].frame.axes.swept
     with frame.function.walk([frame.extents[axis] for axis in swept], first, end, "step") as (step, indices):
-        point = row.enter(dict(zip(swept, indices, strict=True)))
-        tiled = frame.program.loops.tiled
-        point.spot = step * frame.work.tile + row.slot if tiled else step * row.lanes
-        visit([point])
+        points = [row.enter(dict(zip(swept, indices, strict=True))) for row in rows]
+        for point in points:
+            point.spot = (
+                step * frame.work.tile + point.slot if frame.program.loops.tiled else step * point.lanes
+            )
+        visit(points)
     return end - first
 
 

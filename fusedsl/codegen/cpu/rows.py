@@ -53,50 +53,41 @@ def merge_chunks(root: Scope, number: int) -> None:
         _conclude(unit, number)
 
 
-def _tiled_axis(frame: Frame) -> int | None:
-    if frame.program.loops.across:
-        return frame.axes.vector
-    return frame.axes.outer[-1] if frame.axes.outer else None
-
-
 @contextmanager
 def _units(root: Scope, first: Size, end: Size, chunked: bool) -> Iterator[Unit]:
-    frame, work, outer = root.frame, root.frame.work, root.frame.axes.outer
-    extents = [work.tiles if axis == _tiled_axis(frame) else frame.extents[axis] for axis in outer]
-    with frame.function.walk(extents + [work.chunks] * chunked, first, end, "unit") as (position, digits):
+    frame, work, axes, loops = root.frame, root.frame.work, root.frame.axes, root.frame.program.loops
+    counts = {axis: work.tiles if axis == axes.vector else frame.extents[axis] for axis in axes.outer}
+    if axes.neighbour is not None:
+        counts[axes.neighbour] = (counts[axes.neighbour] + (loops.row_tile - 1)) // loops.row_tile
+    extents = [*counts.values(), *[work.chunks] * chunked]
+    with frame.function.walk(extents, first, end, "unit") as (position, digits):
         chunk = digits.pop() if chunked else 0
-        slot = (
-            (position // work.chunks if chunked else position) * work.tile if frame.program.loops.split else 0
-        )
-        yield Unit(root, dict(zip(outer, digits, strict=True)), chunk, slot)
+        slot = (position // work.chunks if chunked else position) * work.tile if loops.split else 0
+        yield Unit(root, dict(zip(counts, digits, strict=True)), chunk, slot)
 
 
 def _each_row(unit: Unit, visit: Visitor, masked_only: bool = False) -> None:
-    frame, indices = unit.root.frame, unit.indices
-    function, loops, axis = frame.function, frame.program.loops, _tiled_axis(frame)
-    if axis is None or (not loops.across and loops.row_tile == 1):
-        visit([unit.root.enter(indices)])
-    elif not loops.across:
+    frame = unit.root.frame
+    function, loops, axes = frame.function, frame.program.loops, frame.axes
+    rows = [unit.root.enter({axis: index for axis, index in unit.indices.items() if axis != axes.vector})]
+    if axes.neighbour is not None and loops.row_tile > 1:
         # Past the end the last row is repeated, which only stores its results again.
-        start, last = indices[axis] * loops.row_tile, frame.extents[axis] - 1
-        visit(
-            [
-                unit.root.enter({**indices, axis: function.least(start + row, last)})
-                for row in range(loops.row_tile)
-            ]
-        )
-    else:
-        start = indices[axis] * frame.work.tile
-        tile = unit.root.enter({other: index for other, index in indices.items() if other != axis})
+        first, last = unit.indices[axes.neighbour] * loops.row_tile, frame.extents[axes.neighbour] - 1
+        indices = [function.least(first + row, last) for row in range(loops.row_tile)]
+        rows = [rows[0].enter({axes.neighbour: index}) for index in indices]
+    if not loops.across:
+        visit(rows)
+        return
+    start = unit.indices[axes.vector] * frame.work.tile
 
-        def visit_lanes(offset: Size, lanes: int, mask: Vector | None) -> None:
-            row = tile.enter_lanes(start + offset, lanes, mask)
-            row.slot = offset
-            visit([row])
+    def visit_lanes(offset: Size, lanes: int, mask: Vector | None) -> None:
+        vectors = [row.enter_lanes(start + offset, lanes, mask) for row in rows]
+        for vector in vectors:
+            vector.slot = offset
+        visit(vectors)
 
-        run_lanes(
-            frame, function.least(frame.extents[axis] - start, frame.work.tile), visit_lanes, masked_only
-        )
+    count = function.least(frame.extents[axes.vector] - start, frame.work.tile)
+    run_lanes(frame, count, visit_lanes, masked_only)
 
 
 def _passes_in_registers(rows: Sequence[Scope]) -> None:

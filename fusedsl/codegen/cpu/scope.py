@@ -48,6 +48,13 @@ class Scope:
             if ready and not frame.varying[at] & unbound:
                 self._compute(at)
 
+    def share(self, neighbour: Scope) -> None:
+        """Takes the values that are the same for all the rows of a `row_tile`."""
+        frame = self.frame
+        if neighbour is not self and frame.axes.neighbour is not None:
+            own = 1 << frame.axes.neighbour
+            self.values.update({at: x for at, x in neighbour.values.items() if not frame.varying[at] & own})
+
     def stride(self, access: int, axis: int | None = None) -> Size:
         """By default from one lane to the next."""
         frame = self.frame

@@ -56,6 +56,7 @@ def run_sweep(
 
         def visit(points: Sequence[Scope]) -> None:
             for point, row_blocks, row_before in zip(points, blocks, before, strict=True):
+                point.share(points[0])
                 compute_point(point, sweep)
                 for at, state in row_blocks.items():
                     operands = point.evaluate(frame.body.values[at].args)

@@ -20,6 +20,8 @@ ROW_TILES = (1, 2, 4, 8)
 # (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
 UNROLL_BY_SIZE = ((70, 4), (220, 2))
 MAX_LANES = 128
+ROW_TILE = 4
+ROW_TILE_INSTRUCTIONS = 40
 
 # Fewer rows than this cannot keep the threads evenly busy, so long ones are split.
 FEW_ROWS = 16
@@ -51,7 +53,7 @@ def candidates(nest: Nest, target: CpuTarget) -> list[CpuSchedule]:
     if isinstance(chosen, LoopSchedule):
         rivals.append(replace(chosen, split=not chosen.split, save=False, row_tile=1))
         rivals.append(replace(chosen, tiled=not chosen.tiled))
-        rivals.append(replace(chosen, row_tile=4 if chosen.row_tile == 1 else 1))
+        rivals.append(replace(chosen, row_tile=ROW_TILE if chosen.row_tile == 1 else 1))
         if chosen.save:
             rivals.append(replace(chosen, save=False))
     return [schedule for schedule in dict.fromkeys(rivals) if refusal(nest, schedule) is None]
@@ -98,8 +100,11 @@ def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
         return "values are saved only within one task, so not with split rows"
     if schedule.row_tile not in ROW_TILES:
         return f"row_tile must be one of {ROW_TILES}"
-    if schedule.row_tile > 1 and (schedule.across or schedule.split or not _stores_only_rows(body)):
-        return "row_tile needs a single pass along whole rows that stores only their results"
+    if schedule.row_tile > 1:
+        if schedule.tiled or schedule.split or not _stores_only_rows(body):
+            return "row_tile needs a single pass over whole, untiled rows that stores only their results"
+        if schedule.across and geometry.reduced.count(False) == 1:
+            return "row_tile needs a kept axis beside that of the vectors"
     return None
 
 
@@ -119,41 +124,46 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     """The best schedule that lays its vectors in this way."""
     body, geometry = nest
     layout, axes, extents = classify(nest)[0], way.axes, geometry.extents
-    lanes, extent, points = register_lanes(body, target), extents[axes.vector], prod(extents)
-    itemsize, instructions, _ = profile(body)
+    extent, points, itemsize = extents[axes.vector], prod(extents), profile(body).itemsize
 
-    unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
-    unroll = min(unroll, MAX_LANES // lanes)
-    # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
-    if (extent < lanes * unroll and len(extents) > 1) or body.scans or way.by_lane:
-        unroll = 1
-    if way.hoisted_vectors * unroll > target.vector_registers // 2:
-        unroll = 1
-    prefetch = points * itemsize >= PREFETCH_BYTES
+    unroll = _unroll(nest, target, way)
+    prefetch = min(points, geometry.reach) * itemsize >= PREFETCH_BYTES
     stream = points * _stored_bytes(body) >= STREAM_BYTES and extent * itemsize >= STREAM_LINE_BYTES
-    stream = stream and target.streams_quickly
+    stream = stream and target.streams_quickly and not way.across
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 
     steps = prod(extents[axis] for axis in axes.swept)
-    tiled = way.across and steps > UNTILED_STEPS and _streams_along_sweep(body, layout, axes)
+    shares = axes.neighbour is not None and extents[axes.neighbour] >= ROW_TILE and way.shares_loads
+    shares = shares and _stores_only_rows(body) and profile(body).instructions <= ROW_TILE_INSTRUCTIONS
+    tiled = way.across and steps > UNTILED_STEPS and _streams_along_sweep(body, layout, axes) and not shares
     width = min(extent, tile_rows(body, tiled)) if way.across else 1
-    units = points // (steps * width)
-    split = units < FEW_ROWS and steps * width >= SPLIT_POINTS and steps > UNTILED_STEPS
     if body.kind == "pointwise":
         split = tiled or (not way.across and (not axes.outer or steps >= SPLIT_POINTS))
-    split = split and not body.scans and not body.column_sums
+    else:
+        split = points < FEW_ROWS * steps * width and steps * width >= SPLIT_POINTS and steps > UNTILED_STEPS
+        split = split and not body.scans and not body.column_sums
 
     saved = () if split else plan_passes(body, layout, axes, True).saved
-    held = (width if tiled else lanes * unroll if way.across else 1) * steps
+    held = steps * (width if tiled else register_lanes(body, target) * unroll if way.across else 1)
     save = bool(saved) and held * sum(ITEMSIZE[body.values[at].dtype] for at in saved) <= MAX_SAVED_BYTES
 
-    row_tile = 1
-    if not way.across and not split and _shares_loads(body, layout, axes) and extents[axes.outer[-1]] >= 4:
-        row_tile, unroll = 4, min(unroll, target.vector_registers // 16)
-    return LoopSchedule(
-        axes.vector, way.across, unroll, split, tiled, row_tile, save, prefetch, stream and not way.across
-    )
+    row_tile = ROW_TILE if shares and not split else 1
+    if row_tile > 1 or (tiled and profile(body).has_variance):
+        # Each row, or each field of a variance's total, needs registers of its own.
+        unroll = min(unroll, 2)
+    return LoopSchedule(axes.vector, way.across, unroll, split, tiled, row_tile, save, prefetch, stream)
+
+
+def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
+    body, extents = nest.body, nest.geometry.extents
+    lanes, instructions = register_lanes(body, target), profile(body).instructions
+    unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
+    unroll = min(unroll, MAX_LANES // lanes)
+    # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
+    short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1
+    spills = way.hoisted_vectors * unroll > target.vector_registers // 2
+    return 1 if short or spills or way.by_lane or body.scans else unroll
 
 
 @lru_cache(maxsize=256)
@@ -170,13 +180,3 @@ def _streams_along_sweep(body: Body, layout: Layout, axes: Axes) -> bool:
         and any(layout.strides(access)[axis] != 0 for axis in axes.swept)
         for access, buffer in enumerate(body.accesses)
     )
-
-
-@lru_cache(maxsize=256)
-def _shares_loads(body: Body, layout: Layout, axes: Axes) -> bool:
-    """Whether neighbouring rows read the same line, as in pairwise distances, in a short body."""
-    loads = (layout.strides(value.attr) for value in body.values if value.op == "load")
-    shared = _stores_only_rows(body) and any(
-        strides[axes.outer[-1]] == 0 and strides[axes.vector] != 0 for strides in loads
-    )
-    return shared and profile(body).instructions <= UNROLL_BY_SIZE[0][0] // 2

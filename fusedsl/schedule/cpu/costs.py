@@ -34,6 +34,7 @@ class Profile(NamedTuple):
     itemsize: int  # of the type that decides the lane count
     instructions: int  # for one vector of points
     blocked: bool  # it has a float sum or a variance, which are taken a block at a time
+    has_variance: bool
 
 
 class Way(NamedTuple):
@@ -46,6 +47,7 @@ class Way(NamedTuple):
     hoisted: float
     hoisted_vectors: int  # loaded once and held in registers through the sweep
     by_lane: bool  # some access is made a lane at a time, which takes a lot of code
+    shares_loads: bool  # neighbouring rows read the same vectors, as in pairwise distances
 
 
 @lru_cache(maxsize=256)
@@ -55,9 +57,10 @@ def profile(body: Body) -> Profile:
     ]
     others = [ITEMSIZE[value.dtype] for value in body.values if value.op not in ("constant", "scalar")]
     instructions = sum(instruction_count(value.op) for value in body.values) + len(body.stores)
-    folds = (body.values[at] for at in body.reductions)
+    folds = [body.values[at] for at in body.reductions]
     blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
-    return Profile(max(floats or others or [4]), instructions, blocked)
+    has_variance = any(fold.op == "squared_deviations" for fold in folds)
+    return Profile(max(floats or others or [4]), instructions, blocked, has_variance)
 
 
 def instruction_count(op: str) -> int:
@@ -169,7 +172,12 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
     by_lane |= any(
         value.op == "gather" and varying[value.args[1]] & 1 << axes.vector for value in body.values
     )
-    return Way(axes, across, tile_axis, step, hoisted + LINE_OVERHEAD * len(passes.sweeps), held, by_lane)
+    shares = axes.neighbour is not None and any(
+        value.op == "load" and along & 1 << axes.vector and along & swept and not along & 1 << axes.neighbour
+        for value, along in zip(body.values, varying, strict=True)
+    )
+    hoisted += LINE_OVERHEAD * len(passes.sweeps)
+    return Way(axes, across, tile_axis, step, hoisted, held, by_lane, shares)
 
 
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:

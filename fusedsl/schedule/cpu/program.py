@@ -28,6 +28,7 @@ from fusedsl.schedule.cpu.work import (
     ceil_div,
     divide_work,
     round_up,
+    wanted_tasks,
 )
 from fusedsl.schedule.nest import LOADS, Body, Nest
 
@@ -59,7 +60,7 @@ def total_dtypes(body: Body, at: int) -> tuple[str, ...]:
     """The fields of a fold's running total."""
     value = body.values[at]
     if value.op == "squared_deviations":
-        return ("float64",) * 5
+        return ("float64",) * (3 if value.dtype == "float32" else 5)
     if value.op in ("argmin", "argmax"):
         return tuple(body.values[arg].dtype for arg in value.args)
     if value.op in ("sum", "column_sum") and value.dtype in FLOATS:
@@ -175,7 +176,7 @@ class Program:
 
     @cached_property
     def rereads_lines(self) -> bool:
-        """Whether an input reads the same cache lines for a row's next line, so that pieces should go first."""
+        """Whether a row's next line reads the same memory again, so that pieces should go outermost."""
         vector, _, swept = self.axes
         loads = (self.layout.strides(value.attr) for value in self.body.values if value.op == "load")
         same = any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
@@ -258,10 +259,11 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget) -> Binding:
             round_up(_entries(program, work, array) * ITEMSIZE[array.dtype], CACHE_LINE) + CACHE_LINE
         )
 
+    worth_threads = wanted_tasks(body, geometry, target) >= PARALLEL_TASKS
     phases = []
     for phase in program.phases:
         tasks = _tasks(work, phase)
-        phases.append((phase.name, tasks, tasks >= PARALLEL_TASKS))
+        phases.append((phase.name, tasks, worth_threads and tasks > 1))
     return Binding(program, tuple(phases), (*numbers, *work, *offsets), (used[0], used[1]))
 
 

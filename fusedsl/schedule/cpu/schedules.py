@@ -17,7 +17,7 @@ class LoopSchedule:
     unroll: int = 1  # registers per value
     split: bool = False  # a row is cut into several tasks, and each pass is a phase of its own
     tiled: bool = False  # across only: a few steps of many vectors at a time, so memory is read in order
-    row_tile: int = 1  # along only: rows reduced together, so that they share loads
+    row_tile: int = 1  # rows, or vectors of rows, reduced together, so that they share loads
     save: bool = False  # costly values are kept from one pass to the next
     prefetch: bool = False
     stream: bool = False  # non-temporal stores
@@ -25,7 +25,7 @@ class LoopSchedule:
     def describe(self) -> str:
         direction = "across rows, on" if self.across else "along"
         notes = {
-            "rows split over tasks": self.split,
+            "split over tasks": self.split,
             "tiles in memory order": self.tiled,
             f"{self.row_tile} rows at a time": self.row_tile > 1,
             "costly values saved": self.save,
@@ -65,6 +65,11 @@ class Axes(NamedTuple):
     vector: int
     outer: tuple[int, ...]
     swept: tuple[int, ...]
+
+    @property
+    def neighbour(self) -> int | None:
+        """The axis along which the rows of a `row_tile` follow one another."""
+        return max((axis for axis in self.outer if axis != self.vector), default=None)
 
 
 def arrange_axes(body: Body, reduced: tuple[bool, ...], vector_axis: int, across: bool) -> Axes:

@@ -25,13 +25,15 @@ PLAIN_PIECE_VECTORS = 256
 # A piece that takes a cache line for each element must leave them all cached for the next line.
 CROSSED_PIECE = 64
 TASK_CYCLES = 40_000
+BYTES_PER_CYCLE = 32
 MAX_TASKS = 256
 MAX_CHUNKS = 64
 MERGED_TOTALS = 1 << 14  # in one task of a merging phase
 # Waking the pool costs about as much as one task.
 PARALLEL_TASKS = 3
-TILE_BYTES = 8 << 10
-NORMALIZED_TILE_BYTES = 1 << 10  # narrower, so that a tile stays in cache between passes
+TILE_BYTES = 16 << 10
+NARROW_TILE_BYTES = 1 << 10  # so that a tile stays in cache between passes
+PAGE_BYTES = 4 << 10  # the hardware prefetcher starts afresh on each
 UNTILED_ROWS = 512
 # Memory gives long runs much faster than short ones, so a turned tile is sized for the second-level cache.
 TURNED_LINES = 128
@@ -50,7 +52,7 @@ class Work(NamedTuple):
     units_per_task: int
     tasks: int
     tile: int  # rows in a unit across rows, or the length of a turned tile's lines
-    tiles: int  # units along the axis that is tiled
+    tiles: int  # along the vector axis
     piece: int = 1
     pieces: int = 1  # in one line
     steps: int = 1
@@ -78,7 +80,14 @@ def even_size(count: int, most: int, multiple: int) -> int:
 def tile_rows(body: Body, tiled: bool) -> int:
     if not tiled:
         return UNTILED_ROWS
-    return (NORMALIZED_TILE_BYTES if body.kind == "normalization" else TILE_BYTES) // profile(body).itemsize
+    return (NARROW_TILE_BYTES if body.kind == "normalization" else TILE_BYTES) // profile(body).itemsize
+
+
+def wanted_tasks(body: Body, geometry: Geometry, target: CpuTarget) -> int:
+    """How many tasks the work is worth, if it can be cut that finely."""
+    traffic = sum(ITEMSIZE[buffer.dtype] for buffer in body.buffers)
+    per_point = profile(body).instructions / register_lanes(body, target) + traffic / BYTES_PER_CYCLE
+    return min(max(1, int(prod(geometry.extents) * per_point / TASK_CYCLES)), MAX_TASKS)
 
 
 def divide_work(
@@ -86,10 +95,8 @@ def divide_work(
 ) -> Work:
     extents, lanes = geometry.extents, register_lanes(body, target)
     wide, extent = lanes * schedule.unroll, extents[axes.vector]
-    itemsize, instructions, _ = profile(body)
-    traffic = sum(ITEMSIZE[buffer.dtype] for buffer in body.buffers)
-    cycles = prod(extents) * (instructions / lanes + traffic / 32)
-    tasks = min(max(1, int(cycles / TASK_CYCLES)), MAX_TASKS)
+    itemsize = profile(body).itemsize
+    tasks = wanted_tasks(body, geometry, target)
     rows = prod(extents[axis] for axis in axes.outer)
 
     if isinstance(schedule, TransposeSchedule):
@@ -99,23 +106,27 @@ def divide_work(
         return Work(units, *_share(units, tasks), tile, tiles)
 
     points = prod(extents[axis] for axis in axes.swept)
+    if axes.neighbour is not None:
+        rows = rows // extents[axes.neighbour] * ceil_div(extents[axes.neighbour], schedule.row_tile)
     if schedule.across:
-        tile = even_size(extent, tile_rows(body, schedule.tiled), wide)
-        if not schedule.tiled and not schedule.split:
-            tile = min(tile, round_up(ceil_div(rows, tasks), wide))
+        widest = tile_rows(body, schedule.tiled)
+        if not schedule.split:
+            # Narrower tiles, if there would be too few to share out.
+            least = PAGE_BYTES // itemsize if schedule.tiled else 1
+            widest = min(widest, max(ceil_div(rows, min(tasks, MAX_CHUNKS)), least))
+        tile = even_size(extent, widest, wide)
         tiles = ceil_div(extent, tile)
         units, piece, pieces, steps = rows // extent * tiles, 1, 1, points
         block = TILE_STEPS if schedule.tiled else BLOCK_STEPS
         spots = steps * (tile if schedule.tiled else wide)
     else:
-        last = extents[axes.outer[-1]] if axes.outer else 1
-        tile, tiles = 1, ceil_div(last, schedule.row_tile)
+        tile, tiles = 1, 1
         piece, block = _cut_lines(body, schedule, extent, lanes, rows, tasks)
         if crosses_lines(body, layout, axes) and piece > CROSSED_PIECE:
             piece = round_up(CROSSED_PIECE, wide)
             block = max(1, BLOCK_STEPS * wide // piece)
         pieces = ceil_div(extent, piece)
-        units, steps = rows // last * tiles, points // extent * pieces
+        units, steps = rows, points // extent * pieces
         spots = steps * piece
 
     chunk = steps
