@@ -72,7 +72,9 @@ class Accumulator:
     def __init__(self, kernel: Kernel, at: int, combiner: Combiner[Term], lanes: int) -> None:
         self.kernel, self.at, self.combiner, self.lanes = kernel, at, combiner, lanes
         self.value = kernel.body.values[at]
-        self.name = self.value.name or f"row_{self.value.op.removeprefix('squared_')}"
+        self.name = self.value.name or (
+            "deviations" if "deviations" in self.value.op else f"row_{self.value.op}"
+        )
         extra = {
             "argmin": ["best"],
             "argmax": ["best"],
@@ -80,7 +82,7 @@ class Accumulator:
             "sum": ["peak"],
         }
         others = extra[self.value.op] if len(combiner.dtypes) > 1 else []
-        self.fields = [*(f"{self.name}_{field}" for field in others), self.name]
+        self.fields = [*others, self.name]
         self.state = Variables(kernel, self.fields, combiner.dtypes, lanes)
 
     @property
@@ -115,6 +117,10 @@ class Accumulator:
         """Leaves in `state` all that the thread has seen."""
 
     def merge(self, other: State) -> None:
+        if len(other) > 1:
+            for field, term in zip(self.fields, other, strict=True):
+                # A plain reference has its text already.
+                term.name = "" if term.text else self.kernel.named((self.at, field), f"other_{field}")
         self.state.set(self.combiner.merge(self.state.get(), other))
 
 
@@ -123,7 +129,9 @@ class TiledSum(Accumulator):
 
     def __init__(self, kernel: Kernel, at: int, combiner: Combiner[Term], lanes: int) -> None:
         super().__init__(kernel, at, combiner, lanes)
-        self.tile = Variables(kernel, [f"tile_{field}" for field in self.fields], combiner.dtypes, lanes)
+        self.tile = Variables(
+            kernel, [f"tile_{field.removeprefix('row_')}" for field in self.fields], combiner.dtypes, lanes
+        )
 
     def begin_tile(self) -> None:
         self.tile.set(self.combiner.start())
@@ -181,6 +189,7 @@ class TiledWelford(Accumulator):
             unset = kernel.apply("bitwise_and", "bool", kernel.reference(first, "bool", COMPARISON), unset)
         kernel.assign([mean.text], [do("where", unset, operands[0], mean)])
         gap = do("subtract", operands[0], mean)
+        gap.name = kernel.named((self.at, "gap"), "gap")
         seen = kernel.apply("add", "int32", seen, kernel.reference("1", "int32"))
         self.tile.set((seen, do("add", gaps, gap), do("fma", gap, gap, squares)))
 
@@ -189,6 +198,7 @@ class TiledWelford(Accumulator):
         (count, mean, deviations), (seen, gaps, squares) = self.state.get(), self.tile.get()
         count = do("add", count, do("cast", seen))
         shift = do("divide", gaps, count)
+        shift.name = self.kernel.named((self.at, "shift"), "drift")
         # Squares that overflow must give inf, and not inf - inf.
         excess = do(
             "least", do("multiply", gaps, shift), self.kernel.constant(float(np.finfo(dtype).max), dtype)

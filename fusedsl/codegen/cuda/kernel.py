@@ -17,7 +17,7 @@ class Kernel(Printer):
     def __init__(self, name: str, body: Body, layout: Layout, labels: Sequence[Label]) -> None:
         super().__init__(body.fastmath)
         self.name, self.body, self.layout = self.fresh(name), body, layout
-        self.index = layout.index
+        self.index = layout.index_type
         self.patterns = {pattern.access: pattern for pattern in layout.patterns}
         self.sizes: dict[Label, str] = {
             label: label if label in _FIXED_SIZES else self.fresh(label)

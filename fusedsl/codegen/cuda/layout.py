@@ -36,7 +36,8 @@ class Layout(NamedTuple):
     along: int
     patterns: tuple[Pattern, ...]
     ragged: bool  # a row may end inside a vector
-    index: str  # int32 or int64
+    sure_steps: int  # the first steps of every tile, which no thread needs to test against the row's end
+    index_type: str  # int32 or int64
 
 
 class Sizes:

@@ -18,7 +18,7 @@ WIDTH = 110
 MAX_FOLDED = 56  # characters; a longer expression gets a line of its own
 
 # The variables that kernels use under these very names. All others come from `Printer.fresh`.
-_FIXED_NAMES = """thread block member slot row live part start end left owned step lane column level group
+_FIXED_NAMES = """thread block member slot row live part start end left step lane column level group
     cached rows row_length row_blocks parts span cache_slots part_stride"""
 _RESERVED = frozenset((*_FIXED_NAMES.split(), *keyword.kwlist, *vocabulary.NAMES, *vars(builtins)))
 
@@ -113,10 +113,10 @@ class Printer:
             if not isinstance(item, Term):
                 self._write_assignment(*item)
             elif item.uses or item.name:
-                self._settle(item, last=isinstance(following, tuple) and list(following[1]) == [item])
+                self._settle(item, last=isinstance(following, tuple) and item in following[1])
 
     def _settle(self, term: Term, last: bool) -> None:
-        """`last` says that the term is all that the next assignment takes."""
+        """`last` says that the term goes straight into the next assignment."""
         needs = (*term.spelling.needs, *[0] * len(term.operands))
         texts = [
             f"({x.text})" if x.binds < need else x.text for x, need in zip(term.operands, needs, strict=False)
@@ -132,16 +132,23 @@ class Printer:
         pairs = [
             (target, term.text) for target, term in zip(targets, terms, strict=True) if target != term.text
         ]
-        reads_earlier = any(
-            target in text for at, (target, _) in enumerate(pairs) for _, text in pairs[at + 1 :]
-        )
-        if reads_earlier:
+        if _reads_earlier(pairs):
+            pairs.reverse()
+        if _reads_earlier(pairs):
             pairs = [(", ".join(target for target, _ in pairs), ", ".join(text for _, text in pairs))]
         for target, text in pairs:
             self._write(f"{target} = {text}")
 
     def _write(self, text: str) -> None:
-        self._lines.append(f"{INDENT * self._depth}{text}" if text else "")
+        margin = INDENT * self._depth
+        target, equals, value = text.partition(" = ")
+        if len(margin + text) <= WIDTH or text.endswith(":") or "#" in text:
+            self._lines.append(margin + text if text else "")
+        elif equals:
+            self._lines += [f"{margin}{target} = (", margin + INDENT + value, f"{margin})"]
+        else:
+            function, _, arguments = text.partition("(")
+            self._lines += [f"{margin}{function}(", margin + INDENT + arguments[:-1], f"{margin})"]
 
     def module(self, name: str, parameters: Sequence[str], summary: str) -> str:
         self.flush()
@@ -151,6 +158,12 @@ class Printer:
         return (
             f'{imports}\n\n\n{_listing(f"def {name}(", parameters, "):")}\n{INDENT}"""{summary}"""\n{code}\n'
         )
+
+
+def _reads_earlier(pairs: Sequence[tuple[str, str]]) -> bool:
+    """Whether, done in order, an assignment would read what one before it has changed."""
+    targets = [re.compile(rf"\b{re.escape(target)}(?!\w)") for target, _ in pairs]
+    return any(target.search(text) for at, (_, text) in enumerate(pairs) for target in targets[:at])
 
 
 def _listing(opening: str, names: Sequence[str], closing: str) -> str:

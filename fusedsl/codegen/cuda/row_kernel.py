@@ -68,7 +68,9 @@ class RowKernel:
         if self.caches:
             kernel.line(f"cached = int32({times('thread', self.schedule.vector)})")
         known_before = dict(kernel.known)
-        with walk.tiles(last=last and bool(each.stores or self.column_totals)) as tile:
+        with walk.tiles(
+            each.roots, each.stores, last=last and bool(each.stores or self.column_totals)
+        ) as tile:
             self._write_tile(tile, each, accumulators, streamed)
         if streamed:
             kernel.known = known_before
@@ -154,11 +156,12 @@ class RowKernel:
     def _store_column_totals(self) -> None:
         kernel, walk = self.kernel, self.walk
         kernel.paragraph("Leave this team's column sums for the next launch to add up.")
-        kernel.line(f"part = {kernel.index}({times('block_index()', walk.teams)} + slot)")
+        first = f"block_index() * {walk.teams} + slot" if walk.teams > 1 else "block_index()"
+        kernel.line(f"part = {kernel.index}({first})")
         stores = [store for store in self.body.stores if store.level == "column"]
         for store in stores:
-            walk.bases[store.access] = [kernel.narrowed(["part * part_stride"])]
-        with walk.tiles(last=False) as tile, tile.step_loop(), tile.in_bounds():
+            walk.bases[store.access] = ["part * part_stride"]
+        with walk.tiles((), stores, last=False) as tile, tile.step_loop(), tile.in_bounds():
             tile.store_vectors(
                 {store.access: self.column_totals[store.value] for store in stores}, tile.step_slot
             )

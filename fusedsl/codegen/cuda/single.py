@@ -18,7 +18,7 @@ from fusedsl.codegen.cuda.transpose_kernel import TransposeKernel
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.facts import BODIES_REMEMBERED, facts_of
 from fusedsl.schedule.cuda.pointwise import transpose_shared_bytes, transposed_axes
-from fusedsl.schedule.cuda.rows import cache_slots, cached_loads, exchange_bytes
+from fusedsl.schedule.cuda.rows import cache_slots, cached_loads, exchange_bytes, sure_steps
 from fusedsl.schedule.cuda.schedules import RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.survey import Axes, ceil_div
 from fusedsl.schedule.nest import Body, Nest
@@ -30,7 +30,7 @@ Sources = Sequence[tuple[Literal["buffer", "scratch"], int]]
 class Parts(NamedTuple):
     """How rows are shared out among blocks, and the accesses that have a copy for each share."""
 
-    count: int = 1  # with column sums, the blocks that all rows are shared among
+    blocks: int = 1  # that share a row or, with column sums, all the rows
     span: int = 0  # elements of a row in each part
     accesses: Collection[int] = ()
     stride: int = 0
@@ -52,7 +52,7 @@ def row_launch(
     elif schedule.split and schedule.outer:
         sizes.add_divisor("row_blocks", row_blocks)
     elif schedule.split and across:
-        sizes.add_divisor("parts", parts.count)
+        sizes.add_divisor("parts", parts.blocks)
     if schedule.split and schedule.storage == "stream":
         sizes.add("span", parts.span)
     if any(access in parts.accesses for access in facts_of(body).accesses):
@@ -70,15 +70,16 @@ def row_launch(
     vectorised = vectorised_accesses(nest, across if schedule.outer else along, schedule.vector)
     patterns = describe_accesses(nest, across + along, vectorised, parts.accesses, sizes)
     ragged = not schedule.outer and length % schedule.vector != 0
-    layout = Layout(len(across), len(along), patterns, ragged, sizes.index)
+    layout = Layout(len(across), len(along), patterns, ragged, sure_steps(length, schedule), sizes.index)
 
     def write(kernel: Kernel) -> str:
+        tile = f"One tile of {schedule.tile_length} elements"
         (ScanKernel(kernel, schedule) if body.scans else RowKernel(kernel, schedule, cached)).write()
         return kernel.source(
-            f"{schedule.describe()}." if name != "pointwise" else "Each team takes one tile."
+            f"{schedule.describe()}." if name != "pointwise" else f"{tile} per team of {schedule.team}."
         )
 
-    blocks = parts.count if body.column_sums else row_blocks * parts.count
+    blocks = parts.blocks if body.column_sums else row_blocks * parts.blocks
     return _launch(name, body, sources, schedule, layout, sizes, blocks, shared_bytes, write)
 
 
@@ -101,7 +102,9 @@ def transpose_launch(nest: Nest, sources: Sources, schedule: TransposeSchedule) 
         access for access in vectorised_accesses(nest, axes[:-1], schedule.vector) if access in turned
     ]
     vectorised += vectorised_accesses(nest, axes, schedule.vector)
-    layout = Layout(len(batch), 2, describe_accesses(nest, axes, vectorised, (), sizes), False, sizes.index)
+    layout = Layout(
+        len(batch), 2, describe_accesses(nest, axes, vectorised, (), sizes), False, 0, sizes.index
+    )
 
     def write(kernel: Kernel) -> str:
         TransposeKernel(kernel, schedule, turned).write()

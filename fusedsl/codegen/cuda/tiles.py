@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.printer import Term
@@ -13,6 +13,9 @@ from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES
 from fusedsl.schedule.nest import LOADS, Store
+
+# What to call a kept value that the user has not named.
+_NOUNS = {"add": "total", "subtract": "difference", "multiply": "product", "divide": "ratio", "sqrt": "root"}
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Tile:
     locate: Callable[[], None] = lambda: None  # prints what `position` relies on
     guard: str | None = None  # whether this step is in bounds
     remaining: str | None = None  # the elements from this step on, if a vector may be partial
+    is_single: bool = False  # one element, which plain variables can hold
+    pointers: dict[int, str] = field(default_factory=dict)  # for accesses that count from the tile
 
     @property
     def step_slot(self) -> str:
@@ -38,11 +43,6 @@ class Tile:
         if self.lanes == 1:
             return self.step_slot
         return f"{self.step_slot} + lane" if self.steps > 1 else "lane"
-
-    @property
-    def is_single(self) -> bool:
-        """Whether plain variables can stand for arrays."""
-        return self.steps == self.lanes == 1 and self.guard is None
 
     def step_loop(self) -> AbstractContextManager[None]:
         return self.kernel.under(f"for step in unrolled({self.steps})" if self.steps > 1 else None)
@@ -61,6 +61,10 @@ class Tile:
     def each_lane(self) -> Iterator[None]:
         with self.lane_loop(), self.kernel.under(self.remaining and f"if lane < {self.remaining}"):
             yield
+
+    def array(self, access: int) -> str:
+        """What `position` counts from."""
+        return self.pointers.get(access) or self.kernel.array(access)
 
     def _lane_stride(self, access: int) -> str:
         return self.kernel.stride(access, self.lane_axis) if self.lanes > 1 else "0"
@@ -81,7 +85,7 @@ class Tile:
                     kernel.line(line)
 
     def _scalar_load(self, access: int, position: str) -> str:
-        array = self.kernel.array(access)
+        array = self.array(access)
         return f"{array}[{position}]" if self.kernel.is_written(access) else f"load({array}, {position})"
 
     def early_loads(self, needed: Sequence[int]) -> list[int]:
@@ -115,7 +119,7 @@ class Tile:
 
         def as_vector(at: int) -> str:
             access = values[at].attr
-            source = f"{kernel.array(access)}, {self.position(access)}"
+            source = f"{self.array(access)}, {self.position(access)}"
             function = "read_vector" if kernel.is_written(access) else "load_vector"
             return f"{function}({source}, {arrays[at]}, {self.step_slot}, {self.lanes})"
 
@@ -154,7 +158,7 @@ class Tile:
         values = kernel.body.values
         needed = ancestors(kernel.body, roots, kernel.known)
         terms: dict[int, Term] = {}
-        for at in (*roots, *(arg for at in needed for arg in values[at].args)):
+        for at in (*roots, *(arg for user in needed for arg in values[user].args)):
             if at in kernel.known:
                 text, binds = kernel.known[at]
                 terms[at] = kernel.reference(text, values[at].dtype, binds)
@@ -171,14 +175,14 @@ class Tile:
             term = kernel.apply(value.op, value.dtype, *operands)
             term.name = value.name and kernel.named(at, value.name)
             return term
-        array, position = kernel.array(value.attr), self.lane_position(value.attr)
+        array, position = self.array(value.attr), self.lane_position(value.attr)
         if value.op == "load":
             text = self._scalar_load(value.attr, position)
         else:
             text = f"load_if({{0}}, {array}, {position}{' + {1}' if value.op == 'gather' else ''})"
         spelling = Spelling(f"{text} != 0", COMPARISON) if value.dtype == "bool" else Spelling(text)
         # A load has a line of its own, so that it cannot drift past a store to the same place.
-        name = kernel.named(at, value.name or f"{array}_value")
+        name = kernel.named(at, value.name or f"{kernel.array(value.attr)}_value")
         return kernel.term(spelling._replace(needs=(0, ATOM)), value.dtype, *operands, name=name)
 
     def as_stored(self, term: Term) -> Term:
@@ -217,7 +221,7 @@ class Tile:
         self.store_vectors({store.access: array for store, array in outgoing.items()}, "0")
 
     def _element(self, access: int) -> str:
-        return f"{self.kernel.array(access)}[{self.lane_position(access)}]"
+        return f"{self.array(access)}[{self.lane_position(access)}]"
 
     def store_vectors(self, arrays: dict[int, str], first: str) -> None:
         """Write each of `arrays`, from slot `first` on, through its access."""
@@ -225,7 +229,7 @@ class Tile:
         by_lane = {access: f"{self._element(access)} = {array}[{lane}]" for access, array in arrays.items()}
         vectors = [access for access in arrays if self._is_vector(access)]
         whole = [
-            f"store_vector({self.kernel.array(at)}, {self.position(at)}, {arrays[at]}, {first}, {self.lanes})"
+            f"store_vector({self.array(at)}, {self.position(at)}, {arrays[at]}, {first}, {self.lanes})"
             for at in vectors
         ]
         self._whole_or_partial(whole, [by_lane[access] for access in vectors])
@@ -239,10 +243,11 @@ class Tile:
         kernel, places = self.kernel, {}
         for at in values:
             value = kernel.body.values[at]
+            noun = f"{kernel.array(value.attr)}_value" if value.op in LOADS else _NOUNS.get(value.op, "value")
             if self.is_single:
-                places[at] = kernel.named(at, value.name or f"{value.op}_value")
+                places[at] = kernel.named(at, value.name or noun)
             else:
-                array = kernel.declare(f"{value.name or value.op}_tile", value.dtype, self.steps * self.lanes)
+                array = kernel.declare(f"{value.name or noun}_tile", value.dtype, self.steps * self.lanes)
                 places[at] = f"{array}[{self.slot}]"
         return places
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from math import inf, nan
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ __all__ = sorted(vocabulary.NAMES)
 
 WARP = 32
 MAX_THREADS = 1024
-unrolled = range
+inf, nan, unrolled = math.inf, math.nan, range
 
 
 class Integer:
@@ -83,6 +82,10 @@ def _plain(value: Any) -> Any:
 
 def registers(dtype: Integer | Float, count: int) -> list[Any]:
     return [dtype(nan if isinstance(dtype, Float) else -1)] * count
+
+
+def advance(array: Any, count: int) -> Pointer:
+    return Pointer(array.flat, array.first + count) if isinstance(array, Pointer) else Pointer(array, count)
 
 
 def load(array: Any, at: int) -> Any:

@@ -27,7 +27,16 @@ ARITHMETIC = (
     *("quotient", "modulo", "divide_index", "gcd", "integer_power", "bitwise_count", "bitcast"),
     *("from_float16", "to_float16", "from_bfloat16", "to_bfloat16"),
 )
-MEMORY = ("registers", "shared_memory", "load", "load_if", "load_vector", "read_vector", "store_vector")
+MEMORY = (
+    "registers",
+    "shared_memory",
+    "advance",
+    "load",
+    "load_if",
+    "load_vector",
+    "read_vector",
+    "store_vector",
+)
 THREADS = ("thread_index", "block_index", "block_count", "barrier", "shuffle", "shuffle_xor", "shuffle_up")
 
 NAMES = frozenset(("inf", "nan", "unrolled", *TYPES, *LIBDEVICE, *ARITHMETIC, *MEMORY, *THREADS))

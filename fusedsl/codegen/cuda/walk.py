@@ -10,7 +10,7 @@ from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.nest import Store
+from fusedsl.schedule.nest import LOADS, Store
 
 
 class Walk:
@@ -33,7 +33,12 @@ class Walk:
         self.bases: dict[int, list[str]] = {}  # each access's position at the row's start, as terms
         lanes = schedule.vector if schedule.outer else 1
         self.row_tile = Tile(
-            kernel, 1, lanes, layout.across - 1, lambda access: kernel.narrowed(self.bases[access])
+            kernel,
+            1,
+            lanes,
+            layout.across - 1,
+            lambda access: kernel.narrowed(self.bases[access]),
+            is_single=lanes == 1,
         )
 
     @property
@@ -99,30 +104,40 @@ class Walk:
         kernel, schedule = self.kernel, self.schedule
         span = schedule.tile_length if schedule.storage == "registers" else "span"
         kernel.line(f"start = {kernel.index}({f'part * {span} + ' if schedule.split else ''}{self.lead})")
-
-    def _measure(self, last: bool) -> str:
-        """Print `left`. In the pass that stores, a spare team has nothing left."""
-        kernel = self.kernel
-        left = f"{kernel.index}({self.end} - start)"
-        if last and self.has_spare_teams:
-            kernel.line(f"owned = where(live, {left}, {kernel.index}(0))")
-            return "owned"
-        kernel.line(f"left = {left}")
-        return "left"
+        if schedule.storage == "registers":
+            kernel.line(f"left = {kernel.index}(row_length - start)")
 
     @contextmanager
-    def tiles(self, last: bool, in_step: bool = False) -> Iterator[Tile]:
-        """Each tile of the row. With `in_step`, all threads of a block take the same number."""
-        kernel = self.kernel
-        if self.schedule.storage == "registers":
-            yield self.point_tile(self._measure(last))
-            return
-        self.start_row()
-        with kernel.under(f"while start{f' - {self.lead}' if in_step else ''} < {self.end}"):
-            yield self.point_tile(self._measure(last))
-            kernel.line(f"start = {kernel.index}(start + {self.schedule.tile_length})")
+    def tiles(
+        self, roots: Sequence[int], stores: Sequence[Store], last: bool, in_step: bool = False
+    ) -> Iterator[Tile]:
+        """Each tile of the row, for a pass with these `roots` and `stores`. Spare teams sit out the `last`.
 
-    def point_tile(self, left: str) -> Tile:
+        With `in_step`, all threads of a block take the same number of tiles, and so may meet in each.
+        """
+        kernel, schedule = self.kernel, self.schedule
+        left, sure = f"{kernel.index}({self.end} - start)", kernel.layout.sure_steps
+        idle = last and self.has_spare_teams
+        if idle and in_step:
+            left, sure, idle = f"where(live, {left}, {kernel.index}(0))", 0, False
+        with kernel.under("if live" if idle else None):
+            if schedule.storage == "registers":
+                yield self._point_tile(sure, roots, stores)
+                return
+            self.start_row()
+            with kernel.under(f"while start{f' - {self.lead}' if in_step else ''} < {self.end}"):
+                if sure < schedule.steps:
+                    kernel.line(f"left = {left}")
+                yield self._point_tile(sure, roots, stores)
+                kernel.line(f"start = {kernel.index}(start + {schedule.tile_length})")
+
+    def _point_accesses(self, roots: Sequence[int], stores: Sequence[Store]) -> set[int]:
+        body = self.kernel.body
+        needed = [body.values[at] for at in ancestors(body, roots, self.kernel.known)]
+        moving = {value.attr for value in needed if value.op in LOADS} | {store.access for store in stores}
+        return moving - {value.attr for value in needed if value.op == "index"}
+
+    def _point_tile(self, sure: int, roots: Sequence[int], stores: Sequence[Store]) -> Tile:
         kernel, schedule = self.kernel, self.schedule
         skipped = times("step", self.step_length) if schedule.steps > 1 else "0"
         column = ["start", skipped] if schedule.steps > 1 else ["start"]
@@ -131,9 +146,16 @@ class Walk:
         def is_dense(access: int) -> bool:
             return len(self.along) == 1 and kernel.stride(access, self.along[0]) == "1"
 
+        pointers = {}
+        for access in sorted(self._point_accesses(roots, stores)):
+            if is_dense(access) and schedule.steps > 1:
+                pointers[access] = kernel.named(("pointer", access), f"{kernel.array(access)}_at")
+                first = kernel.narrowed([*self.bases[access], "start"])
+                kernel.line(f"{pointers[access]} = advance({kernel.array(access)}, {first})")
+
         def position(access: int) -> str:
-            if is_dense(access):  # a constant added outside the cast becomes part of the instruction
-                return " + ".join(self.bases[access] + column)
+            if is_dense(access):
+                return skipped if access in pointers else kernel.narrowed(self.bases[access] + column)
             return kernel.narrowed(self.bases[access] + kernel.displacement(access, coordinates))
 
         def locate() -> None:
@@ -145,7 +167,10 @@ class Walk:
                 kernel.unravel("column", self.along)
 
         lane_axis = self.across.stop - 1 if schedule.outer else self.along.stop - 1
-        remaining = f"{left} - {skipped}".removesuffix(" - 0") if kernel.layout.ragged else None
+        remaining = f"left - {skipped}".removesuffix(" - 0") if kernel.layout.ragged else None
+        guard = f"{skipped} < left" if schedule.steps > 1 else "left > 0"
+        guard = f"step < {sure} or {guard}" if sure else guard
+        tested = guard if sure < schedule.steps else None
         return Tile(
             kernel,
             schedule.steps,
@@ -153,8 +178,9 @@ class Walk:
             lane_axis,
             position,
             locate,
-            f"{skipped} < {left}",
+            tested,
             remaining,
+            pointers=pointers,
         )
 
     def prepare_row_values(self, roots: Iterable[int]) -> None:

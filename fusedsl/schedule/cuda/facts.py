@@ -21,12 +21,12 @@ def per_body(function: F) -> F:
     """
 
     @lru_cache(BODIES_REMEMBERED)
-    def cached(identity: int, body: Body, *arguments: Hashable) -> Any:
+    def cached(names: tuple[str, ...], body: Body, *arguments: Hashable) -> Any:
         return function(body, *arguments)
 
     @wraps(function)
     def lookup(body: Body, *arguments: Hashable) -> Any:
-        return cached(id(body), body, *arguments)
+        return cached(tuple([part.name for part in body.buffers + body.values]), body, *arguments)
 
     return cast(F, lookup)
 

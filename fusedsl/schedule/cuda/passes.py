@@ -69,7 +69,7 @@ def _hold_frontiers(body: Body, passes: list[Pass], row_values: frozenset[int]) 
     last_use: dict[int, int] = {}
     for number, each in enumerate(passes):
         fresh = ancestors(body, each.roots, row_values | born.keys())
-        for at in (*each.roots, *(arg for at in fresh for arg in body.values[at].args)):
+        for at in (*each.roots, *(arg for user in fresh for arg in body.values[user].args)):
             if at in born:
                 last_use[at] = number
         # An index is quicker to work out again than to keep.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from fusedsl.schedule.cuda.device import DeviceProperties
+from fusedsl.schedule.cuda.device import WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import Traffic, facts_of
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.survey import (
@@ -23,6 +23,7 @@ from fusedsl.schedule.nest import Nest
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # per thread: twice what hides an H100's latency at full occupancy
+MAX_BYTES_IN_FLIGHT = 160  # more would cost occupancy
 MAX_STEPS = 4
 MAX_UNROLLED_COST = 512  # instructions in a thread's tile; beyond this, arithmetic hides the loads
 MIN_ROW_FILL = 0.75  # the share of a team's tiles that rows must fill, or the nest is walked flat
@@ -62,9 +63,11 @@ def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
     if not across:
         return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)
     vectors = ceil_div(geometry.extents[along[0]], vector)
-    for team in (THREADS, 32):
-        if vectors >= MIN_ROW_FILL * ceil_div(vectors, team * steps) * team * steps:
-            return PointwiseSchedule(THREADS, team, vector, steps, flat=False)
+    # A scalar stencil spends most of its instructions on addresses, which a longer tile shares.
+    longer = vector == 1 and steps == MAX_STEPS and 2 * steps * loaded <= MAX_BYTES_IN_FLIGHT
+    for team, taken in [(THREADS, 2 * steps)] * longer + [(THREADS, steps), (WARP, steps)]:
+        if vectors >= MIN_ROW_FILL * ceil_div(vectors, team * taken) * team * taken:
+            return PointwiseSchedule(THREADS, team, vector, taken, flat=False)
     vector = best_vector(geometry, bulk, across + along, tail_allowed=False)
     return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)
 

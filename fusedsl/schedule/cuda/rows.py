@@ -29,8 +29,9 @@ BUSY_THREADS = 512  # per multiprocessor: with 64 bytes in flight each, enough t
 SPLIT_THREADS = 1024  # per multiprocessor, that splitting rows aims for
 
 HELD_STEPS = (1, 2, 3, 4, 6, 8, 12, 16)  # few, so that rows of similar length share a kernel
-EASY_WORDS = 32  # registers of row data in a thread that leave occupancy high
+EASY_WORDS = 48  # registers of row data in a thread that leave occupancy high
 MAX_WORDS = 64  # and that still fit beside the rest, in a block of 512 threads
+COLUMN_WORDS = 96  # the same in a block of 256, for rows beside their column sums
 STREAM_WORDS = 32  # registers for the loads in flight of a streaming thread
 MAX_UNROLLED_COST = 1024  # instructions in a streaming thread's tile
 MIN_TILES_PER_PART = 4  # so that a part's closing merge is a small share of its work
@@ -54,6 +55,14 @@ def column_blocks(rows: int, schedule: RowSchedule, device: DeviceProperties) ->
     resident = device.multiprocessors * max(COLUMN_WAVES * LARGE_BLOCK // schedule.threads, 1)
     waves = clamp(needed // MIN_ROWS_PER_COLUMN_PART, 1, resident)
     return min(needed, ceil_div(waves, device.multiprocessors) * device.multiprocessors)
+
+
+def sure_steps(row_length: int, schedule: RowSchedule) -> int:
+    """How many steps of every tile lie within the row. It takes few values, for each is a kernel."""
+    if schedule.storage != "registers":
+        return schedule.steps if row_length % schedule.tile_length == 0 and schedule.team > 1 else 0
+    fewer = max((steps for steps in HELD_STEPS if steps < schedule.steps), default=0)
+    return fewer if not schedule.split and row_length * schedule.steps >= fewer * schedule.tile_length else 0
 
 
 def merge_schedule(rows: int, scanning: bool) -> RowSchedule:
@@ -151,6 +160,8 @@ class RowScheduler:
             return streamed
         revisits = self.facts.passes > 1 or self.facts.has_columns
         held = self.held(EASY_WORDS, BLOCK if revisits else SMALL_BLOCK)
+        if held is None and self.facts.has_columns:  # two such blocks still fit a multiprocessor
+            held = self.held(COLUMN_WORDS, BLOCK)
         if held is None and revisits:
             held = self.held(MAX_WORDS, LARGE_BLOCK)
         # A few blocks cannot draw the whole bandwidth, however seldom they read.
@@ -168,7 +179,10 @@ class RowScheduler:
     def held(self, words: int, max_threads: int) -> RowSchedule | None:
         """The row in registers, with at most `words` of it in a thread."""
         per_step = plan_passes(with_algorithms(self.nest.body, True), self.varying).words * self.vector
-        most = min(words // per_step, HELD_STEPS[-1] if self.vector == 1 or words > EASY_WORDS else 8)
+        most = min(
+            words // per_step,
+            HELD_STEPS[-1] if self.vector == 1 or words > EASY_WORDS else 32 // max(self.vector, 4),
+        )
         if most == 0:
             return None
         most = max(steps for steps in HELD_STEPS if steps <= most)

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from fusedsl.codegen.cuda.primitives.llvm import I16, I32, emitting, intrinsic, literal_intrinsic
+from fusedsl.codegen.cuda.primitives.llvm import I16, I32, emitting, intrinsic, literal_intrinsic, ptx
 
-__all__ = ["load", "load_if", "load_vector", "read_vector", "registers", "shared_memory", "store_vector"]
+__all__ = [
+    "advance",
+    "load",
+    "load_if",
+    "load_vector",
+    "read_vector",
+    "registers",
+    "shared_memory",
+    "store_vector",
+]
 
 SHARED_ADDRESS_SPACE = 3
 
@@ -44,6 +54,12 @@ def shared_memory(_: Any, dtype: Any, byte_offset: Any) -> Any:
     return types.CPointer(dtype.dtype)(dtype, types.int32), lower
 
 
+@intrinsic
+def advance(_: Any, array: Any, count: Any) -> Any:
+    """`array[count:]`. A constant index into it costs no instruction."""
+    return emitting(array(array, types.int64), lambda builder, pointer, index: builder.gep(pointer, [index]))
+
+
 def _read_only(builder: Any, loaded: Any) -> Any:
     loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
     return loaded
@@ -75,9 +91,48 @@ def load_if(_: Any, wanted: Any, array: Any, at: Any) -> Any:
     return emitting(array.dtype(types.boolean, array, types.int64), emit)
 
 
-def _words(size: int) -> Any:
-    """The type in which `size` bytes move as one access."""
-    return {2: I16, 4: I32}.get(size) or ir.VectorType(I32, size // 4)
+def _as_words(builder: Any, pointer: Any, index: Any, size: int) -> Any:
+    """The place `pointer[index]`, typed so that `size` bytes move as one access."""
+    words = ir.VectorType(I32, size // 4) if size >= 4 else ir.VectorType(I16, 1)
+    return builder.bitcast(builder.gep(pointer, [index]), words.as_pointer())
+
+
+# Elements narrower than a word go in and out of it by hand: NVVM would turn a vector of eight halves
+# into two accesses.
+
+
+def _unpack(builder: Any, words: Any, element: Any, lanes: int) -> list[Any]:
+    if lanes <= words.type.count:
+        vector = builder.bitcast(words, ir.VectorType(element, lanes))
+        return [builder.extract_element(vector, I32(lane)) for lane in range(lanes)]
+    elements = []
+    for at in range(words.type.count):
+        word = builder.extract_element(words, I32(at))
+        if element == I16:
+            pair = ptx(builder, "mov.b32 {$0, $1}, $2;", "=h,=h,r", ir.LiteralStructType([I16, I16]), word)
+            elements += [builder.extract_value(pair, half) for half in range(2)]
+        else:
+            shifts = range(0, word.type.width, 8)
+            elements += [builder.trunc(builder.lshr(word, word.type(shift)), element) for shift in shifts]
+    return elements
+
+
+def _pack(builder: Any, elements: list[Any], words: Any) -> Any:
+    per_word = len(elements) // words.count
+    if per_word > 1:
+        groups = (elements[at : at + per_word] for at in range(0, len(elements), per_word))
+        elements = [_word_of(builder, group, words.element) for group in groups]
+    vector = ir.VectorType(elements[0].type, len(elements))(ir.Undefined)
+    for at, element in enumerate(elements):
+        vector = builder.insert_element(vector, element, I32(at))
+    return builder.bitcast(vector, words)
+
+
+def _word_of(builder: Any, elements: list[Any], word: Any) -> Any:
+    if elements[0].type == I16:
+        return ptx(builder, "mov.b32 $0, {$1, $2};", "=r,h,h", I32, *elements)
+    shifted = (builder.shl(builder.zext(byte, word), word(8 * at)) for at, byte in enumerate(elements))
+    return reduce(builder.or_, shifted)
 
 
 def _vector_reader(array: Any, tile: Any, count: Any, read_only: bool) -> Any:
@@ -85,15 +140,12 @@ def _vector_reader(array: Any, tile: Any, count: Any, read_only: bool) -> Any:
     size = lanes * array.dtype.bitwidth // 8
 
     def emit(builder: Any, pointer: Any, index: Any, into: Any, slot: Any, _: Any) -> None:
-        words = builder.load(
-            builder.bitcast(builder.gep(pointer, [index]), _words(size).as_pointer()), align=size
-        )
+        words = builder.load(_as_words(builder, pointer, index, size), align=size)
         if read_only:
             _read_only(builder, words)
-        vector = builder.bitcast(words, ir.VectorType(pointer.type.pointee, lanes))
         first = builder.gep(into, [slot])
-        for lane in range(lanes):
-            builder.store(builder.extract_element(vector, I32(lane)), builder.gep(first, [I32(lane)]))
+        for lane, element in enumerate(_unpack(builder, words, pointer.type.pointee, lanes)):
+            builder.store(element, builder.gep(first, [I32(lane)]))
 
     return emitting(types.void(array, types.int64, tile, types.int64, count), emit)
 
@@ -117,11 +169,8 @@ def store_vector(_: Any, array: Any, at: Any, tile: Any, slot: Any, count: Any) 
     size = lanes * array.dtype.bitwidth // 8
 
     def emit(builder: Any, pointer: Any, index: Any, source: Any, start: Any, _: Any) -> None:
-        vector = ir.VectorType(pointer.type.pointee, lanes)(ir.Undefined)
-        first = builder.gep(source, [start])
-        for lane in range(lanes):
-            vector = builder.insert_element(vector, builder.load(builder.gep(first, [I32(lane)])), I32(lane))
-        target = builder.bitcast(builder.gep(pointer, [index]), _words(size).as_pointer())
-        builder.store(builder.bitcast(vector, _words(size)), target, align=size)
+        first, target = builder.gep(source, [start]), _as_words(builder, pointer, index, size)
+        elements = [builder.load(builder.gep(first, [I32(lane)])) for lane in range(lanes)]
+        builder.store(_pack(builder, elements, target.type.pointee), target, align=size)
 
     return emitting(types.void(array, types.int64, tile, types.int64, count), emit)
