@@ -98,6 +98,8 @@ def test_other_calls_go_by_way_of_the_host_with_one_warning():
         results = [run(np.linalg.eigh, a=to_device(matrix)) for _ in range(2)]
     assert [(warning.category, "eigh" in str(warning.message)) for warning in seen] == [(FusionWarning, True)]
     assert_allclose(results[1].eigenvectors.copy_to_host(), np.linalg.eigh(matrix).eigenvectors)
+    with pytest.warns(FusionWarning, match="eigh"):
+        call_library(np.linalg.eigh, [to_device(matrix)], {}, "cuda:0", "eigh", warned_about=set())
 
 
 def test_nested_arguments_and_scalar_results():

@@ -76,7 +76,7 @@ class CudaBackend:
         gpu = gpu_at(self.index)
         sequence, cubins = self.compile(nest, schedule, counts)
         given = len(nest.body.buffers) - len(results)
-        return Launcher(gpu, self.properties, sequence, cubins, given, results, nest.body.scalars)
+        return Launcher(gpu, self.properties, sequence, cubins, given, results, nest.body.scalars).launch
 
     def compile(self, nest: Nest, schedule: Any, counts: CompileCounts) -> tuple[LaunchSequence, list[Cubin]]:
         """Where the scheduler's own choice spills registers, the next candidates are tried in its place."""

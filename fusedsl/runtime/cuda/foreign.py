@@ -13,12 +13,13 @@ from fusedsl.runtime.cuda.driver import api, check, gpu_at
 from fusedsl.runtime.cuda.loans import Loan
 from fusedsl.runtime.cuda.streams import current_stream, handle_of, shareable
 
-_numba_types: set[type] = set()
+# The types whose view costs next to nothing. Numba's joins when it is first met, for it is slow to import.
+QUICK_TYPES: set[type] = {DeviceArray}
 _NO_VIEW: tuple[object, Any] = (object(), None)
 
 
 def is_device_array(obj: object) -> bool:
-    if type(obj) is DeviceArray or type(obj) in _numba_types:
+    if type(obj) in QUICK_TYPES:
         return True
     return not isinstance(obj, type) and (
         hasattr(obj, "__cuda_array_interface__") or _offers_cuda_dlpack(obj)
@@ -27,16 +28,16 @@ def is_device_array(obj: object) -> bool:
 
 def as_device_array(obj: Any) -> DeviceArray:
     """A view that keeps the memory of `obj` alive and knows the stream of its pending work."""
-    if type(obj) in _numba_types:
+    if type(obj) is DeviceArray:
+        return obj
+    if type(obj) in QUICK_TYPES:
         # The view is kept on the array, for making one costs as much as a launch. `bind` copies an
         # array's attributes, the view among them, and then changes its stream.
         stream, view = getattr(obj, "_fusedsl_view", _NO_VIEW)
         return view if stream is obj.stream else _from_numba(obj)
-    if isinstance(obj, DeviceArray):
-        return obj
     numba_arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")
     if type(obj) is getattr(numba_arrays, "DeviceNDArray", None) and hasattr(obj, "gpu_data"):
-        _numba_types.add(type(obj))
+        QUICK_TYPES.add(type(obj))
         return _from_numba(obj)
     interface = getattr(obj, "__cuda_array_interface__", None)
     # Before version 3 the interface names no stream, and it has no way to say bfloat16.

@@ -44,7 +44,7 @@ def _packer(pointers: int, dtypes: tuple[str, ...]) -> struct.Struct:
 
 
 class Launcher:
-    """A `Launch`. All its kernels read their parameters from one row of slots.
+    """Binds a nest's kernels to their sizes. They all read their parameters from one row of slots.
 
     The row holds the given buffers, the results, the scratch and the scalars, which each call
     writes, and then the sizes, which are written once. The driver copies them as it launches.
@@ -85,7 +85,7 @@ class Launcher:
 
         first_slot = {"buffer": 0, "scratch": buffers, "scalar": pointers}
         size_slots, start = iter(range(first_size, len(self._slots))), self._slots.buffer_info()[0]
-        self._tables, self._launches = [], []
+        self._tables, self._launches = [], []  # The driver is given each table's address.
         for launch, cubin in zip(sequence.launches, cubins, strict=True):
             slots = [
                 next(size_slots) if kind == "size" else first_slot[kind] + value
@@ -98,7 +98,7 @@ class Launcher:
     def _shelf_for(self, nbytes: int) -> Shelf:
         return self._pool.shelf(LEGACY_STREAM, block_size(nbytes))
 
-    def __call__(self, *arguments: Any) -> tuple[DeviceArray, ...]:
+    def launch(self, *arguments: Any) -> tuple[DeviceArray, ...]:
         gpu, given = self._gpu, self._given
         stream = chosen.by_device.get(gpu.index, DEFAULT)
         handle = stream.handle

@@ -25,11 +25,17 @@ _warned_about: set[str] = set()
 
 
 def call_library(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: str, name: str
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    device: str,
+    name: str,
+    warned_about: set[str] | None = None,
 ) -> Any:
     """`function(*args, **kwargs)`, with each array of the result new, in C order and on `device`.
 
-    The function must not change its arguments.
+    The function must not change its arguments. A trip to the host warns once for each name in
+    the process, or in `warned_about` if the caller keeps such a set.
     """
     gpu = gpu_named(device)
     if (twin := _cupy_twin(function)) is not None:
@@ -42,11 +48,13 @@ def call_library(
         if matmul.is_supported(function, *operands):
             left, right = (a if isinstance(a, DeviceArray) else upload(gpu, a) for a in operands)
             return matmul.product(function, left, right)
-    return _through_host(function, args, kwargs, gpu, name)
+    result = _through_host(function, args, kwargs, gpu)
+    _warn_once(name, device, _warned_about if warned_about is None else warned_about)
+    return result
 
 
 def _through_host(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu, name: str
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu
 ) -> Any:
     copies: dict[int, np.ndarray[Any, Any]] = {}
 
@@ -56,15 +64,15 @@ def _through_host(
         return copies.get(id(leaf), leaf)
 
     result = function(*_map_leaves(fetch, tuple(args)), **_map_leaves(fetch, dict(kwargs)))
-    if name not in _warned_about:
-        _warned_about.add(name)
-        advice = "CuPy cannot run this call" if _module("cupy") else "installing CuPy may avoid that"
-        warnings.warn(
-            f"{name} is not fused, so its arrays went from {gpu.name} to the host and back; {advice}",
-            FusionWarning,
-            stacklevel=2,
-        )
     return _map_leaves(lambda leaf: _on_device(leaf, gpu), result)
+
+
+def _warn_once(name: str, device: str, warned_about: set[str]) -> None:
+    if name not in warned_about:
+        warned_about.add(name)
+        advice = "CuPy cannot run this call" if _module("cupy") else "installing CuPy may avoid that"
+        message = f"{name} is not fused, so its arrays went from {device} to the host and back; {advice}"
+        warnings.warn(message, FusionWarning, stacklevel=3)
 
 
 def _through_cupy(twin: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu) -> Any:

@@ -129,4 +129,6 @@ def _tiled(device: str, axes: tuple[Axis, ...], result: Allocation) -> Launch:
     launch = tiled_launch(tiling, batches, rows.extent, columns.extent, sizes)
     cubin = cubin_of(launch, backend.properties.arch, False, CompileCounts())
     sequence = LaunchSequence(scratch=(), launches=(launch,))
-    return Launcher(gpu_at(backend.index), backend.properties, sequence, [cubin], 2, [result], scalars=())
+    return Launcher(
+        gpu_at(backend.index), backend.properties, sequence, [cubin], 2, [result], scalars=()
+    ).launch
