@@ -70,13 +70,13 @@ def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _SAME_AS_FUNCTIONS = """
-    all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero prod put
-    ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min nonzero prod
+    put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: _calling(getattr(np, name)) for name in _SAME_AS_FUNCTIONS.split()},
-    **{function.__name__: _calling(function) for function in (astype, flatten, fill, view)},  # type: ignore[arg-type]
+    **{function.__name__: _calling(function) for function in (astype, flatten, fill, view)},
     **{name: _on_values(name) for name in ("item", "tolist", "tobytes", "is_integer")},
     "reshape": reshape,
     "transpose": _transpose,
@@ -85,7 +85,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "copy": lambda array, order="C": array if array._is_scalar else np.copy(array, order),
     "clip": lambda array, min=None, max=None, out=None, **kwargs: np.clip(array, min, max, out, **kwargs),
     **dict.fromkeys(
-        ("conj", "conjugate"), lambda array: np.conjugate(array) if array.dtype.kind == "c" else array
+        ("conj", "conjugate"), lambda array: np.conjugate(array) if array.dtype.kind in "cV" else array
     ),
 }
 

@@ -17,7 +17,7 @@ from fusedsl.tracing.session import Session
 
 def broadcast_shapes(session: Session, *shapes: Shape) -> Shape:
     facts = session.facts
-    result = list(max(shapes, key=len))
+    result = list(shapes[max(range(len(shapes)), key=lambda at: len(shapes[at]))])
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
             own = result[axis]
@@ -84,6 +84,8 @@ class Term:
 
     def checked(self, failed: Term, error: type[Exception], message: str) -> Term:
         """This term, in a call that raises if `failed` holds anywhere."""
+        if self.dtype.kind == "c":
+            return self.real.checked(failed, error, message).plus_imaginary(self.imag)
         operation = self.session.graph.recording
         where = f" ({operation.name} at {operation.location})" if operation else ""
         result = self.apply("checked", failed, attr=(error, message + where))

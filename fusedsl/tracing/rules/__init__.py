@@ -10,12 +10,16 @@ import numpy as np
 
 from fusedsl.tracing import methods
 from fusedsl.tracing.rules import (  # noqa: F401
+    assignment,
     compositions,
     creation,
+    differences,
     indexing,
     joining,
     library,
+    products,
     reductions,
+    searching,
     shapes,
     statistics,
     ufuncs,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from fusedsl.graph.dtypes import INT32
 from fusedsl.tracing.rules.real_math import Formula
 from fusedsl.tracing.terms import Term
 
@@ -36,7 +37,8 @@ def _exp(z: Term) -> Term:
     again = large.where(size, 1)
     real, imag = size * y.apply("cos") * again, y.equals(0).where(y, size * y.apply("sin") * again)
     no_angle = x.is_infinite() & ~(abs(y) < math.inf)
-    return no_angle.where(size, real).plus_imaginary((no_angle & (x < 0)).where(0, imag))
+    vanished = x.like(0).apply("copysign", y)
+    return no_angle.where(size, real).plus_imaginary((no_angle & (x < 0)).where(vanished, imag))
 
 
 def _log(z: Term) -> Term:
@@ -67,11 +69,152 @@ def _equal(a: Term, b: Term) -> Term:
     return a.real.equals(b.real) & a.imag.equals(b.imag)
 
 
-def integer_power(z: Term, exponent: int) -> Term:
-    result = z if exponent else z.like(1)
-    for _ in range(abs(exponent) - 1):
-        result = _multiply(result, z)
-    return _divide(z.like(1), result) if exponent < 0 else result
+def _ordered(strict: bool) -> Formula:
+    """Real parts decide, and imaginary parts break a tie. With a NaN anywhere, nothing is less."""
+
+    def less(a: Term, b: Term) -> Term:
+        tie = a.real.equals(b.real) & (a.imag < b.imag if strict else a.imag <= b.imag)
+        return ((a.real < b.real) & ~a.imag.is_nan() & ~b.imag.is_nan()) | tie
+
+    return less
+
+
+_less, _less_equal = _ordered(strict=True), _ordered(strict=False)
+
+
+def _is_nan(z: Term) -> Term:
+    return z.real.is_nan() | z.imag.is_nan()
+
+
+def _is_zero(z: Term) -> Term:
+    return z.real.equals(0) & z.imag.equals(0)
+
+
+def _is_finite(x: Term) -> Term:
+    return abs(x) < math.inf
+
+
+def _scaled(z: Term, factor: float) -> Term:
+    return (z.real * factor).plus_imaginary(z.imag * factor)
+
+
+def _reciprocal(z: Term) -> Term:
+    mostly_real = abs(z.imag) <= abs(z.real)
+    large, small = mostly_real.where(z.real, z.imag), mostly_real.where(z.imag, z.real)
+    ratio = small / large
+    size = large + small * ratio
+    return (mostly_real.where(1, ratio) / size).plus_imaginary(-mostly_real.where(ratio, 1) / size)
+
+
+def _hyperbolic(z: Term, of_real: str, of_imaginary: str) -> Term:
+    """`of_real`(x) cos(y) + i `of_imaginary`(x) sin(y), which is sinh(z) or cosh(z)."""
+    x, y = z.real, z.imag
+    large = abs(x) > (80 if x.dtype.itemsize == 4 else 700)
+    root = large.where(abs(x) * 0.5, 0).apply("exp")  # of exp(|x|), which would overflow
+
+    def part(name: str, factor: Term) -> Term:
+        half = (root * 0.5).apply("copysign", x) if name == "sinh" else root * 0.5
+        size = large.where(half, x.apply(name))
+        # An exact zero on either side beats an infinity or a NaN on the other.
+        product = size * factor * root
+        zero = x.like(0).apply("copysign", size) * factor
+        return size.equals(0).where(
+            factor.is_nan().where(size, product), factor.equals(0).where(zero, product)
+        )
+
+    no_angle = x.is_infinite() & ~_is_finite(y)
+    real = no_angle.where(math.inf, part(of_real, y.apply("cos")))
+    return real.plus_imaginary(part(of_imaginary, y.apply("sin")))
+
+
+def _sinh(z: Term) -> Term:
+    return _hyperbolic(z, "sinh", "cosh")
+
+
+def _cosh(z: Term) -> Term:
+    return _hyperbolic(z, "cosh", "sinh")
+
+
+def _tanh(z: Term) -> Term:
+    x, y = z.real, z.imag
+    sine, cosine, sinh = y.apply("sin"), y.apply("cos"), x.apply("sinh")
+    size = sinh * sinh + cosine * cosine
+    flat = abs(x) > (20 if x.dtype.itemsize == 4 else 40)
+    decay = (-abs(x)).apply("exp")
+    real = flat.where(x.like(1).apply("copysign", x), sinh * x.apply("cosh") / size)
+    imag = flat.where(sine * cosine * 4 * decay * decay, sine * cosine / size)
+    no_angle = ~_is_finite(y)
+    real = x.equals(0).where(x, (no_angle & _is_finite(x)).where(math.nan, real))
+    is_real = y.equals(0) | (no_angle & x.is_infinite())
+    return real.plus_imaginary(is_real.where(x.like(0).apply("copysign", y), imag))
+
+
+def _times_i(z: Term) -> Term:
+    return (-z.imag).plus_imaginary(z.real)
+
+
+def _over_i(z: Term) -> Term:
+    return z.imag.plus_imaginary(-z.real)
+
+
+def _expm1(z: Term) -> Term:
+    x, y = z.real, z.imag
+    half_sine = (y * 0.5).apply("sin")
+    real = x.apply("expm1") * y.apply("cos") - half_sine * half_sine * 2
+    return real.plus_imaginary(x.apply("exp") * y.apply("sin"))
+
+
+def _log1p(z: Term) -> Term:
+    moved = z.real + 1
+    return moved.apply("hypot", z.imag).apply("log").plus_imaginary(z.imag.apply("arctan2", moved))
+
+
+def _sign(z: Term) -> Term:
+    x, y, size = z.real, z.imag, _absolute(z)
+    along_real = x.like(1).apply("copysign", x).plus_imaginary(0)
+    along_imaginary = x.like(0).plus_imaginary(x.like(1).apply("copysign", y))
+    both = x.is_infinite() & y.is_infinite()
+    endless = both.where(complex(math.nan, math.nan), x.is_infinite().where(along_real, along_imaginary))
+    return size.equals(0).where(0, size.is_infinite().where(endless, (x / size).plus_imaginary(y / size)))
+
+
+_WHOLE_POWERS = 100  # below this, NumPy multiplies, so that (1j) ** n is exact
+
+
+def _at_zero(z: Term, exponent: Term, power: Term) -> Term:
+    of_zero = (exponent.real > 0).where(z.like(0), complex(math.nan, math.nan))
+    return _is_zero(exponent).where(1, _is_zero(z).where(of_zero, power))
+
+
+def _power(z: Term, exponent: Term) -> Term:
+    times = exponent.real
+    is_whole = exponent.imag.equals(0) & times.equals(times.apply("trunc")) & (abs(times) < _WHOLE_POWERS)
+    count = is_whole.where(abs(times), 0).cast(INT32)
+    product, square = z.like(1), z
+    for bit in range(_WHOLE_POWERS.bit_length()):
+        started = (count & ((1 << bit) - 1)).differs(0)
+        product = (
+            (count & (1 << bit)).differs(0).where(started.where(_multiply(product, square), square), product)
+        )
+        square = _multiply(square, square)
+    product = (times < 0).where(_divide(z.like(1), product), product)
+    return _at_zero(z, exponent, is_whole.where(product, _exp(_multiply(exponent, _log(z)))))
+
+
+def constant_power(z: Term, exponent: float) -> Term:
+    short_cuts: dict[float, Formula] = {0.5: _sqrt, -1: _reciprocal, 2: COMPLEX["square"]}
+    if exponent in short_cuts:  # NumPy's `**` takes these too
+        return short_cuts[exponent](z)  # type: ignore[no-any-return]
+    if exponent != int(exponent) or abs(exponent) >= _WHOLE_POWERS:
+        return _at_zero(z, z.like(exponent), _exp(_scaled(_log(z), exponent)))
+    product, square, rest = None, z, abs(int(exponent))
+    while rest:
+        if rest & 1:
+            product = square if product is None else _multiply(product, square)
+        square, rest = _multiply(square, square), rest >> 1
+    if product is None:
+        return z.like(1)
+    return _at_zero(z, z.like(exponent), _divide(z.like(1), product) if exponent < 0 else product)
 
 
 COMPLEX: dict[str, Formula] = {
@@ -90,7 +233,30 @@ COMPLEX: dict[str, Formula] = {
     "sqrt": _sqrt,
     "equal": _equal,
     "not_equal": lambda a, b: ~_equal(a, b),
-    "isnan": lambda z: z.real.is_nan() | z.imag.is_nan(),
+    "reciprocal": _reciprocal,
+    "sign": _sign,
+    "power": _power,
+    "float_power": _power,
+    "exp2": lambda z: _exp(_scaled(z, math.log(2))),
+    "expm1": _expm1,
+    "log2": lambda z: _scaled(_log(z), math.log2(math.e)),
+    "log10": lambda z: _scaled(_log(z), math.log10(math.e)),
+    "log1p": _log1p,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
+    "sin": lambda z: _over_i(_sinh(_times_i(z))),
+    "cos": lambda z: _cosh(_times_i(z)),
+    "tan": lambda z: _over_i(_tanh(_times_i(z))),
+    "less": _less,
+    "less_equal": _less_equal,
+    "greater": lambda a, b: _less(b, a),
+    "greater_equal": lambda a, b: _less_equal(b, a),
+    "maximum": lambda a, b: (_is_nan(a) | _less_equal(b, a)).where(a, b),
+    "minimum": lambda a, b: (_is_nan(a) | _less_equal(a, b)).where(a, b),
+    "fmax": lambda a, b: (_is_nan(b) | _less_equal(b, a)).where(a, b),
+    "fmin": lambda a, b: (_is_nan(b) | _less_equal(a, b)).where(a, b),
+    "isnan": _is_nan,
     "isinf": lambda z: z.real.is_infinite() | z.imag.is_infinite(),
-    "isfinite": lambda z: (abs(z.real) < math.inf) & (abs(z.imag) < math.inf),
+    "isfinite": lambda z: _is_finite(z.real) & _is_finite(z.imag),
 }

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.dtypes import BOOL, is_float, part_of
+from fusedsl.graph.dtypes import BOOL
 from fusedsl.tracing.arrays import as_array, common_order, fresh, read, term_of
 from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, rule, sample
+from fusedsl.tracing.rules.creation import positions
+from fusedsl.tracing.rules.table import RULES, deliver, fusable, integer, rule, sample
 from fusedsl.tracing.rules.ufuncs import as_operand
 from fusedsl.tracing.session import NotFusable
+
+MAX_CHOICES = 32  # each element tests them all
 
 
 def _common_type(*operands: Any) -> Any:
@@ -37,12 +40,13 @@ def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     array = as_array(a)
-    low, high = (
-        as_operand(x) if x is not None else x
-        for x in (min if a_min is None else a_min, max if a_max is None else a_max)
-    )
+    bounds: Any = (min if a_min is None else a_min, max if a_max is None else a_max)
+    bounds = [x if x is None else as_operand(x) for x in bounds]
+    low, high = bounds
     with np.errstate(all="ignore"):
         dtype = fusable(np.clip(sample(array), sample(low), sample(high)).dtype)
+    if array.dtype.kind == "c" or dtype.kind == "c":
+        raise NotFusable("it is given complex numbers")
     if array.dtype.kind in "iu":  # a Python integer past the type's range clips nothing
         limits = np.iinfo(array.dtype)
         low = None if type(peek(low)) is int and low <= limits.min else low
@@ -66,7 +70,11 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
         return deliver(fresh(parts, array._order, scalar=True), out)
     dtype = np.round(sample(array), peek(digits)).dtype
     if array.dtype.kind in "iu" and digits >= 0:
-        return deliver(array.astype(dtype), out)
+        if np.round(model := sample(array), peek(digits)) is model and out is None:
+            return array  # before NumPy 2.4
+        result = array.astype(dtype)
+        is_scalar = not array.ndim and np.isscalar(np.round(np.ones((), dtype), peek(digits)))
+        return deliver(result[()] if is_scalar else result, out)
     if digits == 0:
         return deliver(np.rint(array), out)
     scale = compute(_power_of_ten, abs(digits))
@@ -88,6 +96,7 @@ RULES[np.iscomplex] = lambda x: np.imag(x) != 0
 
 @rule(np.angle)
 def angle(z: Any, deg: bool = False) -> Any:
+    z = as_array(z)
     radians = np.arctan2(z.imag, z.real) if z.dtype.kind == "c" else np.arctan2(0, z)
     return radians * (180 / math.pi) if deg else radians
 
@@ -135,8 +144,8 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any =
 @rule(np.nan_to_num)
 def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     array = as_array(x)
-    if not is_float(part_of(array.dtype)):
-        return array.astype(array.dtype, copy=copy)
+    if array.dtype.kind not in "fc":
+        return array.astype(array.dtype, copy=copy) if array.ndim else array[()]
     limits = np.finfo(array.dtype)
     values = fresh(read(array), array._order)
     for part in (values.real, values.imag) if array.dtype.kind == "c" else (values,):
@@ -161,20 +170,46 @@ def _elements(array: Any) -> list[Any]:
     return list(known if known is not None and array.ndim == 1 and not array._steps else array)
 
 
-@rule(np.outer)
-def outer(a: Any, b: Any, out: Any = None) -> Any:
-    return np.multiply(np.ravel(as_array(a))[:, None], np.ravel(as_array(b)), out=out)
+@rule(np.vander)
+def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
+    points = as_array(x)
+    if points.ndim != 1 or (count := points.shape[0] if N is None else integer(N)) < 1:
+        raise NotFusable("it is given no vector, or no columns")
+    column = points.astype(np.promote_types(points.dtype, int))[:, None]
+    powers = np.cumprod(np.where(positions(count) == 0, column.dtype.type(1), column), 1)
+    return powers if increasing else powers[:, ::-1].copy()
 
 
-@rule(np.cross)
-def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
-    if axis is not None:
-        axisa = axisb = axisc = axis
-    u, v = (np.moveaxis(x, axis_of(at, x.ndim), 0) for x, at in ((as_array(a), axisa), (as_array(b), axisb)))
-    if u.shape[0] != 3 or v.shape[0] != 3:
-        raise NotFusable("its vectors do not have three components")
-    components = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return np.stack(components, axisc)
+@rule(np.choose)
+def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    index = as_array(a)
+    if not np.can_cast(index.dtype, np.intp) or mode not in ("raise", "wrap", "clip"):
+        raise NotFusable("these indices or this mode are not covered")
+    if not 0 < len(choices) <= MAX_CHOICES:
+        raise NotFusable(f"it has no choices, or more than {MAX_CHOICES}")
+    options, index = [as_operand(each) for each in choices], index.astype(np.intp)
+    dtype = fusable(np.choose(0, [sample(each) for each in options]).dtype)
+    if mode == "raise":
+        outside = read((index < 0) | (index >= len(options)))
+        picks = read(index).checked(outside, ValueError, "invalid entry in choice array")
+    else:
+        picks = read(index % len(options) if mode == "wrap" else np.clip(index, 0, len(options) - 1))
+    terms = [term_of(as_array(each) if dtype.kind in "iu" else each, dtype) for each in options]
+    result = terms[0]
+    for at, term in enumerate(terms):
+        result = picks.equals(at).where(term, result)
+    return deliver(fresh(result, scalar=True), out)
 
 
-RULES[np.linalg.cross] = lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis)
+@rule(np.piecewise)
+def piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
+    """A function in `funclist` sees only its own elements, so NumPy has to select them."""
+    if type(condlist) not in (list, tuple) or not all(map(is_number, funclist)):
+        raise NotFusable("it is given functions")
+    result, spare = np.zeros_like(as_array(x)), len(funclist) - len(condlist)
+    if spare not in (0, 1) or not condlist or any(np.shape(each) != result.shape for each in condlist):
+        raise NotFusable("its lists do not match")
+    term = term_of(funclist[-1] if spare else 0, result.dtype)
+    for condition, value in zip(condlist, funclist, strict=False):
+        term = read(as_array(condition)).cast(BOOL).where(term_of(value, result.dtype), term)
+    return deliver(fresh(term), result)

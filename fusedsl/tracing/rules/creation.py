@@ -8,14 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.dtypes import FLOAT64, INT64, is_float, widened
+from fusedsl.graph.dtypes import FLOAT64, INT64, DType, widened
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.graph.views import Order
 from fusedsl.tracing.arrays import as_array, constant_array, current, fresh, read, stretched, term_of
 from fusedsl.tracing.numbers import as_size, compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.rules.table import RULES, fusable, integer, rule, sample, shape_of
+from fusedsl.tracing.rules.table import (
+    RULES,
+    along_axis,
+    fusable,
+    integer,
+    is_contiguous,
+    rule,
+    sample,
+    shape_of,
+)
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.terms import Term
 
@@ -26,9 +35,28 @@ def positions(count: Any) -> Any:
     return fresh(Term(session, session.node("iota", (), (as_size(count),), INT64)))
 
 
+@functools.cache
+def _wraps_integers() -> bool:
+    """NumPy 2.0 fills with a Python integer that is out of range, and later versions raise."""
+    try:
+        np.full(1, 256, np.uint8)
+    except OverflowError:
+        return False
+    return True
+
+
+def cast_filler(value: Any, dtype: DType) -> Term:
+    """As `np.copyto` converts: of the numbers, only a Python integer has its range checked."""
+    if is_number(value) and dtype.kind != "c":
+        is_checked = type(peek(value)) is int and not _wraps_integers()
+        if isinstance(peek(value), complex) or (dtype.kind in "iu" and not is_checked):
+            value = as_array(value)
+    return term_of(value, dtype)
+
+
 def _filled(shape: Shape, value: Any, dtype: Any, order: Order, device: str | None) -> Any:
     kind = fusable(np.asarray(sample(as_array(value))).dtype if dtype is None else dtype)
-    term = stretched(term_of(value, kind), shape)
+    term = stretched(cast_filler(value, kind), shape)
     if device and not term.node.device:
         term = Term(term.session, term.session.graph.add("copy", (term.node,), shape, kind, "placed", device))
     return fresh(term, order)
@@ -37,7 +65,7 @@ def _filled(shape: Shape, value: Any, dtype: Any, order: Order, device: str | No
 def _device(device: Any) -> str | None:
     if device is not None and not (isinstance(device, str) and device.startswith(("cpu", "cuda:"))):
         raise NotFusable(f"device={device!r} is not covered")
-    return device  # type: ignore[no-any-return]
+    return device
 
 
 @rule(np.full)
@@ -63,6 +91,8 @@ def full_like(
     model = as_array(a)
     extents = model._shape if shape is None else shape_of(shape)
     kind, home = model.dtype if dtype is None else dtype, _device(device) or read(model).node.device
+    if order == "A":
+        order = "F" if is_contiguous(model, "F") and not is_contiguous(model) else "C"
     if order != "K":
         return full(model.shape if shape is None else shape, fill_value, kind, order, device=home)
     return _filled(extents, fill_value, kind, model._order if len(extents) == model.ndim else None, home)
@@ -112,8 +142,12 @@ def arange(
     kind = fusable(
         np.result_type(np.intp, *(np.asarray(peek(bound)) for bound in bounds)) if dtype is None else dtype
     )
-    if kind.kind not in "iuf" or not compute(math.isfinite, stop - start):
+    if kind.kind not in "iuf" or step == 0 or not compute(math.isfinite, stop - start):
         raise NotFusable("this type or range is not covered")
+    if dtype is not None and kind.kind in "iu":
+        limits = np.iinfo(kind)
+        if not (limits.min <= start <= limits.max and limits.min <= start + step <= limits.max):
+            raise NotFusable("it starts outside its type's range")
     if (
         all(type(bound) is int for bound in (start, step))
         and (start, step) == (0, 1)
@@ -133,22 +167,29 @@ def linspace(
     endpoint: Any = True,
     retstep: Any = False,
     dtype: Any = None,
+    axis: Any = 0,
     *,
     device: Any = None,
 ) -> Any:
-    if not all(is_number(end) and not np.iscomplexobj(peek(end)) for end in (start, stop)):
-        raise NotFusable("its ends are not real numbers")
-    count = integer(num)
+    ends = [end if is_number(end) else as_array(end) for end in (start, stop)]
+    kind, count = fusable(np.result_type(*map(sample, ends), 1.0)), integer(num)
     gaps = count - 1 if endpoint else count
-    kind = np.result_type(peek(start), peek(stop), 1.0)
-    first, last = compute(kind.type, start), compute(kind.type, stop)
-    if gaps <= 0 or (step := (last - first) / gaps) == 0:
-        raise NotFusable("it has no step")
-    values = positions(count).astype(kind) * step + first
+    if kind.kind != "f" or gaps <= 0:
+        raise NotFusable("its ends are not real, or it has no step")
+    first, last = (compute(kind.type, end) if is_number(end) else end.astype(kind) for end in ends)
+    span = last - first
+    step, places = span / gaps, along_axis(positions(count), 0, np.ndim(span) + 1)
+    # Where a step underflows, NumPy divides first.
+    counted = places.astype(kind)
+    if is_proxy(step):
+        values = np.where(np.any(step == 0), counted / gaps * span, counted * step) + first
+    else:
+        values = (counted / gaps * span if step == 0 else counted * step) + first
     if endpoint:
-        values = np.where(positions(count) == gaps, last, values)
+        values = np.where(places == gaps, last, values)
+    values = np.moveaxis(values, 0, axis)
     if dtype is not None:
-        values = (values if is_float(fusable(dtype)) else np.floor(values)).astype(dtype)
+        values = (np.floor(values) if fusable(dtype).kind in "iu" else values).astype(dtype)
     return (values, step) if retstep else values
 
 
@@ -172,11 +213,26 @@ RULES[np.tri] = lambda N, M=None, k=0, dtype=float: (_diagonals(N, M) <= k).asty
 def _triangle(keep: np.ufunc, m: Any, k: Any = 0) -> Any:
     if m.ndim < 2:
         raise NotFusable("it is given a vector")
-    return np.where(keep(_diagonals(*m.shape[-2:]), k), m, m.dtype.type(0))
+    kept: Any = keep(_diagonals(*m.shape[-2:]), k)
+    return fresh(read(kept).where(read(m), 0))
 
 
 RULES[np.tril] = functools.partial(_triangle, np.less_equal)
 RULES[np.triu] = functools.partial(_triangle, np.greater_equal)
+
+
+@rule(np.diag)
+def diag(v: Any, k: Any = 0) -> Any:
+    if np.ndim(v) == 2:
+        return np.diagonal(v, k)
+    if np.ndim(v) != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    offset = integer(k)
+    by_column = np.pad(v, (max(offset, 0), max(-offset, 0)))
+    return fresh(read(_diagonals(by_column.shape[0], None) == offset).where(read(by_column), 0))
+
+
+RULES[np.diagflat] = lambda v, k=0: diag(np.ravel(as_array(v)), k)
 
 
 @rule(np.array)
@@ -192,6 +248,8 @@ def array(
         kind = fusable(dtype)
         object = map_leaves(lambda leaf: fresh(term_of(leaf, kind)) if is_number(leaf) else leaf, object)
     source = as_array(object)
+    if source is not object and order in ("K", "A", None):
+        order = "C"
     result = source.astype(source.dtype if dtype is None else dtype, order or "K", copy=bool(copy))
     if copy is False and result is not object:
         raise ValueError("Unable to avoid copy while creating an array as requested.")

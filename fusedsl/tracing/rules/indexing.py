@@ -1,4 +1,4 @@
-"""Indexing and assignment: slices as views, integer arrays as gathers, masks as `where`."""
+"""Reading by index: slices as views, and integer arrays as gathers."""
 
 from __future__ import annotations
 
@@ -10,23 +10,18 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, INT64
 from fusedsl.graph.views import Coordinate, along
-from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import (
     as_array,
     current,
     fresh,
     read,
-    require_writeable,
     stretched,
-    term_of,
     viewed,
-    write,
 )
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.rules import library
 from fusedsl.tracing.rules.creation import positions
-from fusedsl.tracing.rules.table import axis_of, deliver, integer, rule, sample
+from fusedsl.tracing.rules.table import along_axis, axis_of, deliver, integer, is_known, known_values, rule
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.terms import Term, broadcast_shapes
 
@@ -52,13 +47,13 @@ def _entry(item: Any) -> Any:
     return array
 
 
-def _entries(array: Any, key: Any) -> list[Any]:
+def key_entries(array: Any, key: Any) -> list[Any]:
     """The key's items, with exactly one ellipsis, which stands for no axis."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     ellipses = [at for at, entry in enumerate(entries) if entry is ...]
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    used = sum(entry.ndim if _is_mask(entry) else entry is not None and entry is not ... for entry in entries)
+    used = sum(entry.ndim if is_mask(entry) else entry is not None and entry is not ... for entry in entries)
     if used > array.ndim:
         raise IndexError(
             f"too many indices for array: array is {array.ndim}-dimensional, but {used} were indexed"
@@ -67,7 +62,7 @@ def _entries(array: Any, key: Any) -> list[Any]:
     return [*entries[:at], ..., *[_ALL] * (array.ndim - used), *entries[at + 1 :]]
 
 
-def _is_mask(entry: Any) -> bool:
+def is_mask(entry: Any) -> bool:
     return is_proxy(entry) and entry.dtype == BOOL
 
 
@@ -92,7 +87,7 @@ def _slice(piece: slice, extent: Any) -> tuple[Any, int, Any]:
     return start, step, (span + abs(step) - 1) // abs(step)
 
 
-def _basic(array: Any, entries: Sequence[Any]) -> Any:
+def basic_view(array: Any, entries: Sequence[Any]) -> Any:
     """The view that slices and integers give. An axis indexed by an array stays whole."""
     coordinates: list[Coordinate] = []
     shape: list[Any] = []
@@ -101,7 +96,7 @@ def _basic(array: Any, entries: Sequence[Any]) -> Any:
         if entry is None:
             shape.append(1)
         elif is_proxy(entry) or type(entry) is slice:
-            for _ in range(entry.ndim if _is_mask(entry) else 1):
+            for _ in range(entry.ndim if is_mask(entry) else 1):
                 start, step, length = _slice(_ALL if is_proxy(entry) else entry, extents[len(coordinates)])
                 coordinates.append(along(len(shape), as_size(start), step))
                 shape.append(as_size(length))
@@ -109,19 +104,20 @@ def _basic(array: Any, entries: Sequence[Any]) -> Any:
             extent = extents[len(coordinates)]
             if not -extent <= entry < extent:
                 raise IndexError(
-                    f"index {peek(entry)} is out of bounds for axis {len(coordinates)} with size {peek(extent)}"
+                    f"index {peek(entry)} is out of bounds for axis {len(coordinates)} "
+                    f"with size {peek(extent)}"
                 )
             coordinates.append(Coordinate(as_size(entry + extent if entry < 0 else entry)))
     return viewed(array, tuple(coordinates), tuple(shape))
 
 
-def _array_axes(entries: Sequence[Any]) -> list[int]:
-    """For each array in a key, its first axis in the view that `_basic` gives."""
+def array_axes(entries: Sequence[Any]) -> list[int]:
+    """For each array in a key, its first axis in the view that `basic_view` gives."""
     axes, axis = [], 0
     for entry in entries:
         if is_proxy(entry):
             axes.append(axis)
-        axis += entry.ndim if _is_mask(entry) else is_proxy(entry) or entry is None or type(entry) is slice
+        axis += entry.ndim if is_mask(entry) else is_proxy(entry) or entry is None or type(entry) is slice
     return axes
 
 
@@ -148,7 +144,15 @@ def gather(array: Any, indices: Sequence[Term]) -> Any:
     return fresh(Term(session, node), scalar=True)
 
 
-def _require_fit(mask: Any, extents: Sequence[Any]) -> None:
+def gather_along(array: Any, index: Term, axis: int) -> Any:
+    """`np.take`, with indices that are in bounds."""
+    rank = len(index.node.shape)
+    result = gather(np.moveaxis(array, axis, 0), [index])
+    moved: Any = np.moveaxis(result, range(rank), range(axis, axis + rank))
+    return fresh(read(moved), scalar=True)
+
+
+def require_fit(mask: Any, extents: Sequence[Any]) -> None:
     for axis, (own, extent) in enumerate(zip(mask.shape, extents, strict=False)):
         if own != extent:
             raise IndexError(
@@ -157,18 +161,26 @@ def _require_fit(mask: Any, extents: Sequence[Any]) -> None:
             )
 
 
+def _with_positions(items: Sequence[Any], mask: Any) -> tuple[Any, ...]:
+    """The key with integer arrays in place of its one mask."""
+    at = next(at for at, item in enumerate(items) if is_mask(_entry(item)))
+    return (*items[:at], *mask.nonzero(), *items[at + 1 :])
+
+
 @rule(operator.getitem)
 def getitem(array: Any, key: Any) -> Any:
-    entries = _entries(array, key)
-    view = _basic(array, entries)
-    arrays, axes = [entry for entry in entries if is_proxy(entry)], _array_axes(entries)
+    entries = key_entries(array, key)
+    view = basic_view(array, entries)
+    arrays, axes = [entry for entry in entries if is_proxy(entry)], array_axes(entries)
     items = key if isinstance(key, tuple) else (key,)
     has_ellipsis = any(item is ... for item in items)
     if not arrays:
         return view if view.ndim or has_ellipsis else fresh(read(view), scalar=True)
     for entry, axis in zip(arrays, axes, strict=True):
-        if _is_mask(entry):
-            _require_fit(entry, view.shape[axis:])
+        if is_mask(entry):
+            require_fit(entry, view.shape[axis:])
+            if len(arrays) == 1 and is_known(entry):
+                return getitem(array, _with_positions(items, known_values(entry)))
             raise NotFusable("the length of a boolean selection depends on the data")
     if (
         any(entry._is_scalar for entry in arrays)
@@ -190,81 +202,18 @@ def getitem(array: Any, key: Any) -> Any:
     return fresh(read(np.moveaxis(result, range(rank), range(axes[0], axes[0] + rank))))
 
 
-@rule(operator.setitem)
-def setitem(array: Any, key: Any, value: Any) -> None:
-    require_writeable(array)
-    entries = _entries(array, key)
-    view = _basic(array, entries)
-    arrays = [entry for entry in entries if is_proxy(entry)]
-    if not arrays:
-        return write(view, term_of(value, view.dtype))
-    axis = _array_axes(entries)[0]
-    if len(arrays) == 1 and _is_mask(arrays[0]):
-        _require_fit(arrays[0], view.shape[axis:])
-        trailing = view.ndim - axis - arrays[0].ndim
-        stays_in_place = not any(is_number(entry) for entry in entries)
-        if np.ndim(value) <= (trailing if stays_in_place else 0):
-            mask = arrays[0][(..., *[None] * trailing)]
-            return write(
-                view, read(mask).where(stretched(term_of(value, view.dtype), view._shape), read(view))
-            )
-    elif (
-        _is_one_per_row(entries)
-        and np.ndim(value) <= 1
-        and arrays[0].shape == arrays[1].shape == view.shape[:1]
-    ):
-        hit = fresh(in_bounds(arrays[1], view.shape[1]))[:, None] == positions(view.shape[1])
-        column = fresh(stretched(term_of(value, view.dtype), view._shape[:1]))[:, None]
-        return write(view, read(hit).where(read(column), read(view)))
-    return library.mutate(operator.setitem, array, key, value)
-
-
-def _is_one_per_row(entries: Sequence[Any]) -> bool:
-    """`a[np.arange(n), columns]`, in which no two indices can meet."""
-    if len(entries) != 3 or entries[2] is not ... or not all(map(is_proxy, entries[:2])):
-        return False
-    return read(entries[0]).node.op == "iota" and not _is_mask(entries[1])
-
-
-@rule(methods.fill)
-def fill(array: Any, value: Any) -> None:
-    if np.ndim(value):
-        raise ValueError("setting an array element with a sequence.")
-    setitem(array, ..., value)
-
-
-@rule(np.copyto)
-def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    source = src if is_number(src) else as_array(src)
-    if not is_proxy(dst) or as_array(where).dtype != BOOL:
-        raise NotFusable("these arguments are not covered")
-    np.copyto(np.empty((1,) * np.ndim(source), dst.dtype), sample(source), casting)
-    term = stretched(term_of(source, dst.dtype), dst._shape)
-    write(dst, term if where is True else stretched(read(as_array(where)), dst._shape).where(term, read(dst)))
-
-
-@rule(np.putmask, np.place)
-def putmask(a: Any, mask: Any, values: Any) -> None:
-    if not is_proxy(a) or not is_number(values) or np.shape(mask) != a.shape:
-        raise NotFusable("it repeats a sequence of values")
-    setitem(a, as_array(mask).astype(bool), values)
-
-
 @rule(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
-    array, index = as_array(a), as_array(indices)
+    array, index = np.atleast_1d(as_array(a)), as_array(indices)
     if index.dtype.kind not in "biu" or mode not in ("raise", "wrap", "clip"):
         raise NotFusable("these indices or this mode are not covered")
     array, axis = (np.ravel(array), 0) if axis is None else (array, axis_of(axis, array.ndim))
     extent, index = array.shape[axis], index.astype(np.int64)
-    safe = (
-        in_bounds(index, extent)
-        if mode == "raise"
-        else read(index % extent if mode == "wrap" else np.clip(index, 0, extent - 1))
-    )
-    result = gather(np.moveaxis(array, axis, 0), [safe])
-    moved = np.moveaxis(result, range(index.ndim), range(axis, axis + index.ndim))
-    return deliver(fresh(read(moved), scalar=True), out)
+    if mode == "raise":
+        safe = in_bounds(index, extent)
+    else:
+        safe = read(index % extent if mode == "wrap" else np.clip(index, 0, extent - 1))
+    return deliver(gather_along(array, safe, axis), out)
 
 
 @rule(np.take_along_axis)
@@ -276,9 +225,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     if index.ndim != array.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     terms = [
-        in_bounds(index, extent)
-        if at == axis
-        else read(positions(extent)[(..., *[None] * (array.ndim - at - 1))])
+        in_bounds(index, extent) if at == axis else read(along_axis(positions(extent), at, array.ndim))
         for at, extent in enumerate(array.shape)
     ]
     return gather(array, terms)

@@ -13,8 +13,9 @@ from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read,
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
-from fusedsl.tracing.rules.indexing import gather
+from fusedsl.tracing.rules.indexing import gather_along
 from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, known_values, listed, rule
+from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.terms import Term
 
@@ -41,7 +42,8 @@ def concatenate(
         if piece.ndim != len(shape) or any(n != shape[at] for at, n in enumerate(piece.shape) if at != axis):
             shapes = " and ".join(str(tuple(map(peek, each.shape))) for each in (pieces[0], piece))
             raise ValueError(
-                f"all the input array dimensions except for the concatenation axis must match exactly, but got {shapes}"
+                "all the input array dimensions except for the concatenation axis must match exactly, "
+                f"but got {shapes}"
             )
         shape[axis] = shape[axis] + piece.shape[axis]
     kind = fusable(np.result_type(*(piece.dtype for piece in pieces)) if dtype is None else dtype)
@@ -75,7 +77,60 @@ RULES[np.column_stack] = lambda tup: concatenate(
 RULES[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
 
 
+def _block_depth(arrays: Any) -> int:
+    if type(arrays) is not list:
+        return 0
+    depths = {_block_depth(each) for each in arrays}
+    if len(depths) != 1 or any(type(each) is tuple for each in arrays):
+        raise NotFusable("its lists are not evenly nested")
+    return 1 + depths.pop()
+
+
+@rule(np.block)
+def block(arrays: Any) -> Any:
+    depth = _block_depth(arrays)
+    if not depth:
+        raise NotFusable("it is given no list")
+    rank = max(depth, *map(np.ndim, leaves_of(arrays)))
+
+    def joined(part: Any, level: int) -> Any:
+        if level:
+            return concatenate([joined(each, level - 1) for each in part], -level)
+        return as_array(part)[(*[None] * (rank - np.ndim(part)), ...)]
+
+    return joined(arrays, depth)
+
+
+def _one_place(arr: Any, obj: Any, axis: Any, spare: int) -> tuple[Any, int, Any]:
+    """The array, axis and place that `insert` or `delete` works on."""
+    array = as_array(arr)
+    if type(peek(obj)) is not int or not array.ndim:
+        raise NotFusable("it is given more than one place")
+    array, axis = (np.ravel(array), 0) if axis is None else (array, axis_of(axis, array.ndim))
+    extent = array.shape[axis]
+    if not -extent <= obj < extent + spare:
+        raise IndexError(f"index {peek(obj)} is out of bounds for axis {axis} with size {peek(extent)}")
+    return array, axis, obj + extent if obj < 0 else obj
+
+
+@rule(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    array, axis, place = _one_place(arr, obj, axis, 0)
+    return concatenate([cut(array, axis, 0, place), cut(array, axis, place + 1)], axis)
+
+
+@rule(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    array, axis, place = _one_place(arr, obj, axis, 1)
+    if np.ndim(values):
+        raise NotFusable("it inserts more than one value")
+    shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
+    inserted = np.broadcast_to(fresh(term_of(values, array.dtype)), shape)
+    return concatenate([cut(array, axis, 0, place), inserted, cut(array, axis, place)], axis)
+
+
 def _split(evenly: bool, ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    ary = as_array(ary)
     extent = ary.shape[axis]
     if is_number(indices_or_sections):
         sections = int(force(indices_or_sections))
@@ -91,13 +146,23 @@ def _split(evenly: bool, ary: Any, indices_or_sections: Any, axis: Any = 0) -> A
 
 
 RULES[np.split], RULES[np.array_split] = functools.partial(_split, True), functools.partial(_split, False)
-RULES[np.hsplit] = lambda ary, indices_or_sections: _split(True, ary, indices_or_sections, int(ary.ndim > 1))
+
+
+def _split_along(axis: int, least_rank: int, ary: Any, indices_or_sections: Any) -> Any:
+    if np.ndim(ary) < least_rank:
+        raise ValueError(f"it only splits arrays of {least_rank} or more dimensions")
+    return _split(True, ary, indices_or_sections, min(axis, np.ndim(ary) - 1))
+
+
+for _function, _axis, _rank in ((np.hsplit, 1, 1), (np.vsplit, 0, 2), (np.dsplit, 2, 3)):
+    RULES[_function] = functools.partial(_split_along, _axis, _rank)
 if hasattr(np, "unstack"):
     RULES[np.unstack] = lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0))
 
 
 @rule(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = as_array(a)
     if axis is None:
         return roll(np.ravel(a), shift, 0).reshape(a.shape)
     shifts, axes = listed(shift), listed(axis)
@@ -115,20 +180,34 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return fresh(read(result), a._order)
 
 
+def _centred(sign: int, x: Any, axes: Any = None) -> Any:
+    chosen = [axis_of(each, x.ndim) for each in listed(range(x.ndim) if axes is None else axes)]
+    if not chosen:
+        raise NotFusable("it has no axis")
+    return roll(x, [sign * (x.shape[axis] // 2) for axis in chosen], chosen)
+
+
+RULES[np.fft.fftshift] = functools.partial(_centred, 1)
+RULES[np.fft.ifftshift] = functools.partial(_centred, -1)
+
+
 def _repeated(array: Any, axis: int, count: Any, *, inner: bool) -> Any:
     """Repeat each element along `axis` (inner), or the whole axis."""
     shape = list(array.shape)
     stretched = [*shape[: axis + inner], count, *shape[axis + inner :]]
     shape[axis] = shape[axis] * count
-    return fresh(read(np.broadcast_to(np.expand_dims(array, axis + inner), stretched).reshape(shape)))
+    copies: Any = np.broadcast_to(np.expand_dims(array, axis + inner), stretched)
+    return fresh(read(copies.reshape(shape)))
 
 
 @rule(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    if not is_number(repeats):
-        raise NotFusable("its counts are an array")
-    array, axis = (np.ravel(a), 0) if axis is None else (as_array(a), axis)
-    return _repeated(array, axis_of(axis, array.ndim), integer(repeats), inner=True)
+    array, axis = (np.ravel(a), 0) if axis is None else (np.atleast_1d(as_array(a)), axis)
+    axis = axis_of(axis, array.ndim)
+    if isinstance(peek(repeats), int | np.integer) and repeats >= 0:
+        return _repeated(array, axis, integer(repeats), inner=True)
+    sources = np.repeat(np.arange(force(array.shape[axis])), known_values(as_array(repeats)))
+    return gather_along(array, read(as_array(sources)), axis)
 
 
 @rule(np.tile)
@@ -179,7 +258,7 @@ def _periodic(array: Any, axis: int, before: Any, after: Any, mode: str) -> Any:
     period = {"wrap": extent, "symmetric": 2 * extent, "reflect": max(2 * extent - 2, 1)}[mode]
     phase = (positions(before + extent + after) - before) % period
     index = np.where(phase < extent, phase, period - phase - (mode == "symmetric"))
-    return np.moveaxis(gather(np.moveaxis(array, axis, 0), [read(index)]), 0, axis)
+    return gather_along(array, read(index), axis)
 
 
 @rule(np.pad)
@@ -188,6 +267,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         mode != "constant" and constant_values is not None
     ):
         raise NotFusable(f"mode={mode!r} is not covered")
+    array = as_array(array)
     result, fills = array, _pairs(0 if constant_values is None else constant_values, array.ndim)
     for axis, widths in enumerate(_pairs(pad_width, array.ndim)):
         before, after = map(integer, widths)
@@ -210,53 +290,4 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
             if margins
             else _periodic(result, axis, before, after, mode)
         )
-    return fresh(read(result), array._order)
-
-
-@rule(np.diff)
-def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
-    result = as_array(a)
-    if n == 0:
-        return result
-    if n < 0 or not result.ndim:
-        raise ValueError(
-            "diff takes an order that is not negative, and input that is at least one dimensional"
-        )
-    axis = axis_of(axis, result.ndim)
-    edge = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
-    pieces = [as_array(each) for each in (prepend, result, append) if each is not None]
-    if len(pieces) > 1:
-        result = concatenate([each if each.ndim else np.broadcast_to(each, edge) for each in pieces], axis)
-    for _ in range(n):
-        result = (np.not_equal if result.dtype == bool else np.subtract)(
-            cut(result, axis, 1), cut(result, axis, 0, -1)
-        )
-    return result
-
-
-@rule(np.gradient)
-def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> Any:
-    axes = [axis_of(each, f.ndim) for each in (range(f.ndim) if axis is None else listed(axis))]
-    steps = list(spacings or [1.0]) * (len(axes) if len(spacings) < 2 else 1)
-    if (
-        len(steps) != len(axes)
-        or any(np.ndim(step) for step in steps)
-        or edge_order not in (1, 2)
-        or f.dtype == bool
-    ):
-        raise NotFusable("its spacing is not uniform")
-    values = f.astype(float) if f.dtype.kind in "iu" else f
-    results = []
-    for along, step in zip(axes, steps, strict=True):
-        if values.shape[along] < edge_order + 1:
-            raise ValueError("Shape of array too small to calculate a numerical gradient")
-        head = [cut(values, along, at, at + 1) for at in range(edge_order + 1)]
-        tail = [cut(values, along, -at - 1, -at or None) for at in reversed(range(edge_order + 1))]
-        if edge_order == 1:
-            first, last = (head[1] - head[0]) / step, (tail[1] - tail[0]) / step
-        else:
-            first = -1.5 / step * head[0] + 2.0 / step * head[1] + -0.5 / step * head[2]
-            last = 0.5 / step * tail[0] + -2.0 / step * tail[1] + 1.5 / step * tail[2]
-        middle = (cut(values, along, 2) - cut(values, along, 0, -2)) / (2.0 * step)
-        results.append(concatenate([first, middle, last], along, dtype=values.dtype, casting="unsafe"))
-    return results[0] if len(results) == 1 else tuple(results)
+    return fresh(read(result), layout("A", [array], array.ndim))

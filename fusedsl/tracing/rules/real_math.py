@@ -182,6 +182,11 @@ def _spacing(x: Term) -> Term:
     return x.apply("nextafter", away) - x
 
 
+def sign_keeping_zeros(x: Term) -> Term:
+    """As bfloat16 has it: the sign of -0.0 is -0.0."""
+    return (abs(x) > 0).where(x.like(1).apply("copysign", x), x)
+
+
 def _expit(x: Term) -> Term:
     return 1 / ((-x).apply("exp") + 1)
 
@@ -268,10 +273,10 @@ def constant_power(base: Term, exponent: float, *, fastmath: bool) -> Term | Non
         return None
     if exponent in (-1, -2):
         return constant_power(1 / base, -exponent, fastmath=fastmath)
-    if exponent == 0.5:
-        return base.apply("sqrt")
-    if exponent not in (-0.5, 1.5, -1.5):
+    if abs(exponent) not in (0.5, 1.5):
         return None
     x = base.equals(-math.inf).where(math.inf, base + 0.0)  # power takes -inf and -0.0 as positive here
     root = x.apply("sqrt")
-    return x * root if exponent == 1.5 else 1 / root if exponent == -0.5 else 1 / root / x
+    if exponent > 0:
+        return root if exponent == 0.5 else x * root
+    return 1 / root if exponent == -0.5 else 1 / root / x

@@ -12,7 +12,7 @@ from fusedsl.graph.dtypes import BOOL, FLOAT64, INT64, DType, is_float, part_of,
 from fusedsl.graph.primitives import FOLDS, IDENTITIES
 from fusedsl.graph.views import along, as_order
 from fusedsl.tracing.arrays import as_array, fresh, read, stretched, term_of
-from fusedsl.tracing.numbers import compute, is_number, peek
+from fusedsl.tracing.numbers import compute, is_number
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, rule
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.terms import Term
@@ -26,6 +26,11 @@ _UFUNCS: dict[str, np.ufunc] = {
     "all": np.logical_and,
 }
 _FOLD_OF = {ufunc: op for op, ufunc in _UFUNCS.items()}
+_FOLD_OF_BOOLEANS: dict[Any, str] = {np.bitwise_or: "any", np.bitwise_and: "all"}
+_SKIPPING_NANS: dict[Any, Any] = {np.fmax: np.nanmax, np.fmin: np.nanmin}
+REDUCING_UFUNCS = (*_FOLD_OF, *_FOLD_OF_BOOLEANS, *_SKIPPING_NANS)
+ACCUMULATING_UFUNCS = tuple(_FOLD_OF)
+_ABSENT: Any = object()  # `initial=None` has a meaning of its own
 _ON_BOOLEANS = {"sum": "any", "max": "any", "prod": "all", "min": "all"}
 
 
@@ -35,8 +40,8 @@ class Reducing:
     def __init__(self, array: Any, axis: Any, keepdims: Any, where: Any = True) -> None:
         self.array, self.keepdims = as_array(array), bool(keepdims)
         rank = self.array.ndim
-        if isinstance(axis, list):
-            raise TypeError("'list' object cannot be interpreted as an integer")
+        if isinstance(axis, list | range | bool):
+            raise TypeError(f"{type(axis).__name__!r} object cannot be interpreted as an axis")
         self.axes = () if not rank and axis in (0, -1) else tuple(sorted(axes_of(axis, rank)))
         self.kept = [axis for axis in range(rank) if axis not in self.axes]
         self.length = math.prod(self.array.shape[axis] for axis in self.axes)
@@ -104,6 +109,11 @@ def _requested(dtype: Any) -> DType | None:
 def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     ufunc = _UFUNCS[op]
     result_type = _result_type(ufunc.reduce, over.array.dtype, _requested(dtype))
+    if initial is None and op not in ("min", "max"):
+        raise NotFusable("initial=None is not covered")
+    initial = None if initial is _ABSENT else initial
+    if np.ndim(initial):
+        raise NotFusable("its `initial` is no scalar")
     if op in ("min", "max") and initial is None:
         over.require_elements(
             f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
@@ -137,7 +147,7 @@ def _register_folds(op: str) -> None:
         dtype: Any = None,
         out: Any = None,
         keepdims: Any = False,
-        initial: Any = None,
+        initial: Any = _ABSENT,
         where: Any = True,
     ) -> Any:
         return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
@@ -147,7 +157,7 @@ def _register_folds(op: str) -> None:
         axis: Any = None,
         out: Any = None,
         keepdims: Any = False,
-        initial: Any = None,
+        initial: Any = _ABSENT,
         where: Any = True,
     ) -> Any:
         return _fold(op, Reducing(a, axis, keepdims, where), None, out, initial)
@@ -163,9 +173,8 @@ def _register_position(op: str) -> None:
         over = Reducing(a, axis, keepdims)
         over.require_elements(f"attempt to get {op} of an empty sequence")
         term = read(over.array)
-        return over.result(
-            over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype))), out
-        )
+        best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
+        return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)
 
 
 for _op in _UFUNCS:
@@ -182,12 +191,18 @@ def ufunc_reduce(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-    initial: Any = None,
+    initial: Any = _ABSENT,
     where: Any = True,
 ) -> Any:
-    if ufunc not in _FOLD_OF:
+    over = Reducing(array, axis, keepdims, where)
+    op = _FOLD_OF.get(ufunc)
+    if over.array.dtype == BOOL and dtype is None:
+        op = op or _FOLD_OF_BOOLEANS.get(ufunc)
+    if op:
+        return _fold(op, over, dtype, out and out[0], initial)
+    if ufunc not in _SKIPPING_NANS or dtype is not None or initial is not _ABSENT or where is not True:
         raise NotFusable
-    return _fold(_FOLD_OF[ufunc], Reducing(array, axis, keepdims, where), dtype, out and out[0], initial)
+    return _SKIPPING_NANS[ufunc](over.array, over.axes, out and out[0], keepdims)
 
 
 def _mean(over: Reducing, term: Term) -> Term:
@@ -195,6 +210,12 @@ def _mean(over: Reducing, term: Term) -> Term:
     return (
         (total.real / count).plus_imaginary(total.imag / count) if term.dtype.kind == "c" else total / count
     )
+
+
+def _averaging(a: Any, axis: Any, keepdims: Any, where: Any) -> Reducing:
+    over = Reducing(a, axis, keepdims, where)
+    axes_of(axis, over.array.ndim)  # unlike a sum, a mean of a 0-d array takes no axis
+    return over
 
 
 def _inexact_type(function: Any, array: Any, dtype: Any) -> DType:
@@ -208,7 +229,7 @@ def _inexact_type(function: Any, array: Any, dtype: Any) -> DType:
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
 ) -> Any:
-    over = Reducing(a, axis, keepdims, where)
+    over = _averaging(a, axis, keepdims, where)
     result_type = _inexact_type(np.mean, over.array, dtype)
     return over.result(_mean(over, read(over.array).cast(widened(result_type))).cast(result_type), out)
 
@@ -226,16 +247,19 @@ def _spread(
     mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    over = Reducing(a, axis, keepdims, where)
-    if correction is not None and peek(ddof) != 0:
+    over = _averaging(a, axis, keepdims, where)
+    if correction is not None and ddof != 0:
         raise ValueError("ddof and correction can't be provided simultaneously.")
     if (dtype is not None or mean is not None) and over.array.dtype.kind == "c":
         raise NotFusable("it takes no dtype or mean with complex numbers")
-    result_type = _inexact_type(np.var, over.array if mean is None else over.array - mean, dtype)
+    model = over.array if mean is None else over.array - mean
+    if mean is not None and (not is_float(model.dtype) or model.shape != over.array.shape):
+        raise NotFusable("its `mean` is not of floats that fit the array")
+    result_type = _inexact_type(np.var, model, dtype)
     if result_type.kind == "c":
         raise NotFusable("its dtype is complex")
     values = read(over.array)
-    wide = FLOAT64 if part_of(values.dtype) == FLOAT64 else widened(result_type)
+    wide = FLOAT64 if part_of(model.dtype) == FLOAT64 else widened(result_type)
     squares = []
     for part in (values.real, values.imag) if values.dtype.kind == "c" else (values,):
         part = part.cast(wide)
@@ -275,6 +299,26 @@ RULES[np.cumsum], RULES[np.cumprod] = functools.partial(_scan, "sum"), functools
 
 
 def ufunc_accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
-    if ufunc not in _FOLD_OF or not as_array(array).ndim or axis is None:
+    axes = axes_of(axis, np.ndim(array))
+    if ufunc not in _FOLD_OF or len(axes) != 1:
         raise NotFusable
-    return _scan(_FOLD_OF[ufunc], array, axis, dtype, out and out[0])
+    return _scan(_FOLD_OF[ufunc], array, axes[0], dtype, out and out[0])
+
+
+def _cumulative(
+    op: str, x: Any, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: Any = False
+) -> Any:
+    array = np.atleast_1d(as_array(x))
+    if axis is None and array.ndim > 1:
+        raise ValueError("an array with more than one dimension needs an `axis`")
+    axis = axis_of(axis or 0, array.ndim)
+    result = _scan(op, array, axis, dtype)
+    if include_initial:
+        widths = [(int(at == axis), 0) for at in range(array.ndim)]
+        result = np.pad(result, widths, constant_values=IDENTITIES[op])
+    return deliver(result, out)
+
+
+for _op in ("sum", "prod"):
+    if hasattr(np, "cumulative_" + _op):  # from NumPy 2.1
+        RULES[getattr(np, "cumulative_" + _op)] = functools.partial(_cumulative, _op)

@@ -23,12 +23,14 @@ from fusedsl.tracing.arrays import (
     viewed,
 )
 from fusedsl.tracing.numbers import as_size, force, peek, stand_in
+from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import (
     RULES,
     axes_of,
     axis_of,
     fusable,
     integer,
+    is_contiguous,
     listed,
     rule,
     sample,
@@ -47,16 +49,6 @@ RULES[np.size] = lambda a, axis=None: math.prod(
 RULES[methods.strides] = lambda a: tuple(stand_in(current(), stride) for stride in strides_of(a))
 for _question in (np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast, np.common_type):
     RULES[_question] = lambda *args, _ask=_question, **kwargs: _ask(*map(sample, args), **kwargs)
-
-
-def is_contiguous(array: Any, order: str = "C") -> bool:
-    array = array.T if order == "F" else array
-    expected = array.itemsize
-    for extent, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):
-        if extent != 1 and stride != expected:
-            return bool(array.size == 0)
-        expected = expected * extent
-    return True
 
 
 @rule(np.reshape)
@@ -80,19 +72,24 @@ def reshape(a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None
     return result[()] if array._is_scalar and not extents else result
 
 
+def _in_reading_order(array: Any, order: Any) -> Any:
+    """A view whose C order is the order in which `ravel` reads `array`."""
+    if order == "K" and not is_contiguous(array):
+        order = "F" if is_contiguous(array, "F") else "?"
+    if order not in (None, "C", "F", "A", "K"):
+        raise NotFusable("this order is not covered for this array")
+    return array.T if order == "F" or (order == "A" and layout("A", [array], array.ndim)) else array
+
+
 @rule(np.ravel)
 def ravel(a: Any, order: Any = "C") -> Any:
-    array = as_array(a)
-    return (
-        reshape(array, -1, order)
-        if order in ("C", "F") and is_contiguous(array, order)
-        else flatten(array, order)
-    )
+    array = _in_reading_order(as_array(a), order)
+    return reshape(array, -1) if is_contiguous(array) else flatten(array)
 
 
 @rule(methods.flatten)
 def flatten(array: Any, order: Any = "C") -> Any:
-    return fresh(read(reshape(array, -1, order)))
+    return fresh(read(reshape(_in_reading_order(array, order), -1)))
 
 
 @rule(np.transpose)
@@ -131,6 +128,14 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     moved = dict(zip(destinations, sources, strict=True))
     others = (axis for axis in range(rank) if axis not in sources)
     return transpose(a, [moved[at] if at in moved else next(others) for at in range(rank)])
+
+
+@rule(np.rollaxis)
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    source, before = axis_of(axis, a.ndim), force(start + a.ndim if start < 0 else start)
+    if not 0 <= before <= a.ndim:
+        raise NotFusable("its start is out of range")
+    return moveaxis(a, source, before - (source < before))
 
 
 @rule(np.expand_dims)
@@ -215,8 +220,9 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
 
 @rule(np.diagonal)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
-    if a.ndim < 2:
+    if np.ndim(a) < 2:
         raise ValueError("diag requires an array of at least two dimensions")
+    offset = integer(offset)
     matrices = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     last = a.ndim - 2
     index_map = (*map(along, range(last + 1)), along(last))
@@ -260,8 +266,10 @@ def astype(
         raise TypeError(
             f"Cannot cast array data from {array.dtype!r} to {target!r} according to the rule {casting!r}"
         )
-    if not copy and target == array.dtype and (order in ("K", "A", None) or is_contiguous(array, order)):
-        return array
+    if not copy and target == array.dtype:
+        fitting = {"A": "CF", "C": "C", "F": "F"}.get(order, "")
+        if order in ("K", None) or any(is_contiguous(array, each) for each in fitting):
+            return array
     return fresh(read(array).cast(target), layout(order, [array], array.ndim), scalar=array._is_scalar)
 
 
@@ -284,6 +292,13 @@ def _part(array: Any, part: int) -> Any:
 @rule(np.real)
 def real(val: Any) -> Any:
     return _part(val, 0) if val.dtype.kind == "c" else val
+
+
+@rule(np.real_if_close)
+def real_if_close(a: Any, tol: Any = 100) -> Any:
+    if not is_proxy(a) or a._is_scalar or a.dtype.kind == "c":
+        raise NotFusable("the type of its result depends on the data")
+    return a
 
 
 @rule(np.imag)

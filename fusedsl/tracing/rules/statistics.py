@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.dtypes import is_float, part_of, widened
+from fusedsl.graph.dtypes import part_of, widened
 from fusedsl.tracing.arrays import as_array, fresh, read
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.rules.joining import cut
-from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, rule, sample
+from fusedsl.tracing.rules.table import RULES, along_axis, axes_of, axis_of, deliver, rule, sample
 from fusedsl.tracing.session import NotFusable
 
 
 def _can_be_nan(array: Any) -> bool:
-    return is_float(part_of(array.dtype))
+    """NumPy does not count bfloat16 as inexact, and its functions then treat it in odd ways."""
+    if array.dtype.kind == "V":
+        raise NotFusable(f"it has no rule for {array.dtype}")
+    return array.dtype.kind in "fc"
 
 
 def _without_nans(a: Any, filler: Any) -> Any:
@@ -78,9 +81,9 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any
 
 @rule(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    if axis is None and not keepdims and type(np.count_nonzero(sample(a))) is int:
+    if axis is None and not keepdims and not hasattr(np.count_nonzero(sample(a)), "dtype"):
         raise NotFusable("this version of NumPy gives a Python integer")
-    return np.sum(a.astype(bool), axis, np.intp, keepdims=keepdims)
+    return np.sum(as_array(a).astype(bool), axis, np.intp, keepdims=keepdims)
 
 
 @rule(np.average)
@@ -93,6 +96,8 @@ def average(
         count = math.prod(array.shape[at] for at in axes_of(axis, array.ndim))
         return (result, np.full_like(result, count)[()]) if returned else result
     scale = as_array(weights)
+    if array.size == 0:
+        raise NotFusable("it is given no elements")
     if scale.shape != array.shape:
         if (
             axis is None
@@ -101,9 +106,7 @@ def average(
             or scale.shape[0] != array.shape[axis]
         ):
             raise NotFusable("its weights do not lie along one axis")
-        scale = np.broadcast_to(
-            scale[(..., *[None] * (array.ndim - 1 - axis_of(axis, array.ndim)))], array.shape
-        )
+        scale = np.broadcast_to(along_axis(scale, axis_of(axis, array.ndim), array.ndim), array.shape)
     dtype = np.result_type(array.dtype, scale.dtype, *([] if _can_be_nan(array) else [float]))
     total = np.sum(scale, axis, dtype, keepdims=keepdims)
     total = fresh(
@@ -116,7 +119,8 @@ def average(
 
 @rule(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    array, order = x if _can_be_nan(x) else x.astype(float), force(ord)
+    array, order = as_array(x), force(ord)
+    array = array if _can_be_nan(array) else array.astype(float)
     dtype = part_of(array.dtype)
     over = {"axis": axis, "keepdims": keepdims}
     if order == 2:
@@ -134,21 +138,16 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 
 @rule(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    rank = len(axes_of(axis, x.ndim))
-    if (ord is None and (axis is None or rank <= 2)) or (rank == 2 and isinstance(ord, str) and ord == "fro"):
-        return vector_norm(x, axis=axis, keepdims=keepdims)
-    if rank != 1:
-        raise NotFusable("it is a matrix norm")
-    return vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
-
-
-@rule(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
-    a, b = (np.moveaxis(as_array(x), axis, -1) for x in (x1, x2))
-    if a.shape[-1] != b.shape[-1]:
-        raise ValueError("vecdot: the operands' core dimensions do not match")
-    dtype = np.result_type(a.dtype, b.dtype)
-    return np.sum(np.multiply(a.conj(), b, dtype=widened(dtype)), -1, widened(dtype)).astype(dtype)
+    array, order = as_array(x), force(ord)
+    axes = axes_of(axis, array.ndim)
+    if (order is None and (axis is None or len(axes) in (1, 2))) or (len(axes) == 2 and order == "fro"):
+        return vector_norm(array, axis=axis, keepdims=keepdims)
+    if len(axes) == 1:
+        return vector_norm(array, axis=axis, keepdims=keepdims, ord=order)
+    if len(axes) != 2 or order not in (1, -1, math.inf, -math.inf) or array.size == 0:
+        raise NotFusable("this matrix norm is not covered")
+    sums = vector_norm(array, axis=axes[math.isinf(order)], keepdims=True, ord=1)
+    return (np.max if order > 0 else np.min)(sums, axes, keepdims=keepdims)
 
 
 @rule(np.trace)
@@ -162,9 +161,6 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
     along = axis_of(axis, values.ndim)
     if x is not None:
         points = as_array(x)
-        dx = (
-            np.diff(points)[(..., *[None] * (values.ndim - 1 - along))]
-            if points.ndim == 1
-            else np.diff(points, axis=axis)
-        )
+        is_vector = points.ndim == 1
+        dx = along_axis(np.diff(points), along, values.ndim) if is_vector else np.diff(points, axis=axis)
     return np.sum(dx * (cut(values, along, 1) + cut(values, along, 0, -1)) / 2.0, along)

@@ -22,6 +22,7 @@ R = TypeVar("R", bound=Rule)
 # A rule takes its function's arguments, with proxies for arrays. It may call other NumPy functions
 # on them. It raises NotFusable, before it writes to any of them, for a use that it does not cover.
 RULES: dict[Any, Rule] = {}
+LIBRARY_FUNCTIONS: set[Any] = set()
 
 
 def rule(*functions: Any) -> Callable[[R], R]:
@@ -30,6 +31,12 @@ def rule(*functions: Any) -> Callable[[R], R]:
         return implementation
 
     return register
+
+
+def library_rule(*functions: Any) -> Callable[[R], R]:
+    """A rule that, for most uses, only works out the shape of what a library will compute."""
+    LIBRARY_FUNCTIONS.update(functions)
+    return rule(*functions)
 
 
 def fusable(dtype: Any) -> DType:
@@ -59,12 +66,13 @@ def listed(value: Any) -> list[Any]:
 
 def known_values(array: Any) -> Any:
     """The contents of an array that steers shapes."""
-    known = array._storage.known
-    if array._storage.exposed:
-        known = array._storage.real
-    if known is None or array._steps:
+    if not is_known(array):
         raise NotFusable("a size or axis depends on an array's values")
-    return known
+    return array._storage.real if array._storage.exposed else array._storage.known
+
+
+def is_known(array: Any) -> bool:
+    return not array._steps and (array._storage.exposed or array._storage.known is not None)
 
 
 def _plain(value: Any) -> Any:
@@ -99,3 +107,18 @@ def deliver(result: Any, out: Any) -> Any:
 def sample(value: Any) -> Any:
     """A one-element twin of an operand, from which NumPy can tell a result's type."""
     return np.ones((1,) * value.ndim, value.dtype) if is_proxy(value) else peek(value)
+
+
+def is_contiguous(array: Any, order: str = "C") -> bool:
+    array = array.T if order == "F" else array
+    expected = array.itemsize
+    for extent, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):
+        if extent != 1 and stride != expected:
+            return bool(array.size == 0)
+        expected = expected * extent
+    return True
+
+
+def along_axis(vector: Any, axis: int, rank: int) -> Any:
+    """A view of `vector` that broadcasts along `axis` of an array with `rank` axes."""
+    return vector[(..., *[None] * (rank - 1 - axis))]

@@ -22,10 +22,10 @@ from fusedsl.tracing.arrays import (
     term_of,
     write,
 )
-from fusedsl.tracing.numbers import PYTHON_NUMBERS, SymbolicNumber, is_number, peek
+from fusedsl.tracing.numbers import PYTHON_NUMBERS, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import complex_math, library, real_math
-from fusedsl.tracing.rules.table import fusable
+from fusedsl.tracing.rules.table import fusable, is_contiguous
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.terms import Term, broadcast_shapes
 
@@ -69,7 +69,7 @@ def call_ufunc(
         raise NotFusable("its `out` is no array that we trace")
     mask = None if where is True else _mask(where)
     types = _loop_types(ufunc, operands, outs, dtype, casting)
-    arrays = [each for each in (*operands, *outs, mask) if is_proxy(each)]
+    arrays: list[Any] = [each for each in (*operands, *outs, mask) if is_proxy(each)]
     shape = broadcast_shapes(session, *(each._shape for each in arrays)) if arrays else ()
     for each in outs:
         if each is not None:
@@ -77,8 +77,13 @@ def call_ufunc(
             if not session.facts.same_shape(each._shape, shape):
                 own, full = session.facts.peek_all(each._shape), session.facts.peek_all(shape)
                 raise ValueError(
-                    f"non-broadcastable output operand with shape {own} doesn't match the broadcast shape {full}"
+                    f"non-broadcastable output operand with shape {own} doesn't match the broadcast "
+                    f"shape {full}"
                 )
+    if ufunc is np.power and types[1].kind == "i" and (mask is not None or session.facts.is_empty(shape)):
+        # Only the exponents that are used may raise for being negative.
+        used = stretched(Term.number(session, True, BOOL) if mask is None else read(mask), shape)
+        operands[1] = fresh(used.where(term_of(operands[1], types[1]), 0))
     terms = _evaluate(ufunc, operands, types[: ufunc.nin])
     terms = [stretched(term.cast(kind), shape) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
     if session.host.keeps_calls and out is not None and mask is None and dtype is None:
@@ -97,17 +102,15 @@ def call_ufunc(
 
 def layout(order: Any, operands: Sequence[Any], rank: int) -> Order:
     """The axis order that an `order=` argument asks for."""
-    fortran = tuple(reversed(range(rank))) if rank > 1 else None
     if order not in (None, "K", "A", "C", "F"):
         raise NotFusable(f"order={order!r} is not covered")
-    kept = common_order(operands, rank)
-    return (
-        kept
-        if order in ("K", None)
-        else fortran
-        if order == "F" or (order == "A" and kept == fortran)
-        else None
-    )
+    if order in ("K", None):
+        return common_order(operands, rank)
+    if order == "A":
+        arrays = [operand for operand in operands if is_proxy(operand)]
+        is_fortran = all(is_contiguous(a, "F") for a in arrays) and not all(map(is_contiguous, arrays))
+        order = "F" if is_fortran else "C"
+    return tuple(reversed(range(rank))) if order == "F" and rank > 1 else None
 
 
 def _mask(where: Any) -> Any:
@@ -124,6 +127,11 @@ def _loop_types(
     if ufunc in _COMPARISONS and any(kind is int for kind in given):
         integers = [kind for kind in given if isinstance(kind, np.dtype) and kind.kind in "iu"]
         given = integers * 2 or given
+    has_boolean = any(kind is BOOL for kind in given)
+    if ufunc.__name__ in real_math.LOGICAL or (has_boolean and ufunc in _COMPARISONS):
+        for operand in operands:
+            if type(peek(operand)) is int and not -(2**63) <= operand < 2**63:
+                raise NotFusable("an integer is too large for int64")
     options: dict[str, Any] = {"casting": casting}
     if dtype is not None:
         options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
@@ -137,35 +145,40 @@ def _evaluate(ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType]) 
     name, first = ufunc.__name__, types[0]
     if ufunc in _COMPARISONS and first.kind in "iu" and (answer := _mixed_comparison(ufunc, operands, types)):
         return [answer]
-    if name in ("power", "float_power") and (power := _literal_power(operands[0], operands[1], first)):
+    if name in ("power", "float_power") and (power := _literal_power(name, operands, first)):
         return [power]
     table = real_math.FLOAT if is_float(first) else _BY_KIND[first.kind]
     formula = real_math.LOGICAL.get(name) or table.get(name)
     if name in real_math.FLOAT16 and first.itemsize == 2:
         formula = real_math.FLOAT16[name] if first == np.float16 else None
+    if name == "sign" and first.kind == "V":
+        formula = real_math.sign_keeping_zeros
     if formula is None:
         raise NotFusable(f"it has no rule for {first}")
     result = formula(*(term_of(x, kind).cast(widened(kind)) for x, kind in zip(operands, types, strict=True)))
     return result if isinstance(result, tuple) else [result]
 
 
-def _literal_power(base: Any, exponent: Any, dtype: DType) -> Term | None:
-    if type(exponent) is SymbolicNumber and dtype.kind in "iu" and exponent < 0:
-        raise ValueError(real_math.NEGATIVE_POWER)
-    if type(exponent) is SymbolicNumber and dtype.kind in "iu":
-        return term_of(base, dtype).apply("integer_power", term_of(exponent, dtype))
-    if type(exponent) is SymbolicNumber or not is_number(exponent) or np.iscomplexobj(exponent):
+def _literal_power(name: str, operands: Sequence[Any], dtype: DType) -> Term | None:
+    base, exponent = operands
+    if not is_number(exponent) or np.iscomplexobj(peek(exponent)):
         return None
+    is_integer, is_symbolic = dtype.kind in "iu", peek(exponent) is not exponent
+    if is_integer and exponent < 0:
+        dtype.type(peek(exponent))  # for an unsigned type, this error comes first
+        raise ValueError(real_math.NEGATIVE_POWER)
+    term = term_of(base, dtype).cast(widened(dtype))
+    if is_symbolic:
+        return term.apply("integer_power", term_of(exponent, dtype)) if is_integer else None
     value = float(dtype.type(exponent).real)
     if not math.isfinite(value):
         return None
-    if dtype.kind in "iu" and value < 0:
-        raise ValueError(real_math.NEGATIVE_POWER)
-    term = term_of(base, dtype).cast(widened(dtype))
     if dtype.kind == "c":
-        return complex_math.integer_power(term, int(value)) if value in range(-8, 9) else None
+        return complex_math.constant_power(term, value)
+    if value == 0.5 and name == "power" and dtype.kind == "f":
+        return term.apply("sqrt")  # NumPy's own short cut, which differs at -0.0 and -inf
     power = real_math.constant_power(term, value, fastmath=current().host.fastmath)
-    return term.apply("integer_power", exponent) if power is None and dtype.kind in "iu" else power
+    return term.apply("integer_power", exponent) if power is None and is_integer else power
 
 
 def _mixed_comparison(ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType]) -> Term | None:
