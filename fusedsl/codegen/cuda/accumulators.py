@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusedsl.codegen.combiners import Combiner, combiner_for
+from fusedsl.codegen.combiners import Combiner, Welford, combiner_for
 from fusedsl.codegen.cuda.kernel import Kernel
 from fusedsl.codegen.cuda.printer import Term
 from fusedsl.codegen.cuda.spelling import COMPARISON
@@ -49,6 +49,22 @@ class ShiftedExp(Combiner[Term]):
         return peak, do("fma", left[1], left_scale, do("multiply", right[1], right_scale))
 
 
+class PivotedWelford(Welford[Term]):
+    """The state is (count, pivot, mean, squared deviations), with the mean measured from the pivot.
+
+    The pivot is one of the elements. Without it, data far from zero would lose digits in every mean.
+    Only `TiledWelford` puts elements in.
+    """
+
+    def merge(self, left: State, right: State) -> State:
+        apply, dtype = self.emit.apply, self.dtypes[0]
+        is_empty = apply("equal", "bool", left[0], self.emit.constant(0, dtype))
+        pivot = apply("where", dtype, is_empty, right[1], left[1])
+        right_mean = apply("add", dtype, apply("subtract", dtype, right[1], pivot), right[2])
+        count, mean, deviations = super().merge((left[0], *left[2:]), (right[0], right_mean, right[3]))
+        return count, pivot, mean, deviations
+
+
 class Variables:
     """The fields of a state: plain variables, or with several rows to a thread, arrays by `lane`."""
 
@@ -78,7 +94,7 @@ class Accumulator:
         extra = {
             "argmin": ["best"],
             "argmax": ["best"],
-            "squared_deviations": ["count", "mean"],
+            "squared_deviations": ["count", "pivot", "mean"],
             "sum": ["peak"],
         }
         others = extra[self.value.op] if len(combiner.dtypes) > 1 else []
@@ -166,10 +182,7 @@ class CompensatedSum(TiledSum):
 
 
 class TiledWelford(Accumulator):
-    """Welford's update for a whole tile at once: one division per tile, and not per element.
-
-    Elements are measured from the running mean, which starts at the first of them.
-    """
+    """Welford's update for a whole tile at once: one division per tile, and not per element."""
 
     def __init__(self, kernel: Kernel, at: int, combiner: Combiner[Term], lanes: int) -> None:
         super().__init__(kernel, at, combiner, lanes)
@@ -183,19 +196,19 @@ class TiledWelford(Accumulator):
 
     def take(self, operands: Sequence[Term], first: str) -> None:
         kernel, do = self.kernel, self._do
-        (count, mean, _), (seen, gaps, squares) = self.state.get(), self.tile.get()
+        (count, pivot, mean, _), (seen, gaps, squares) = self.state.get(), self.tile.get()
         unset = kernel.apply("equal", "bool", count, kernel.constant(0, count.dtype))
         if first:
             unset = kernel.apply("bitwise_and", "bool", kernel.reference(first, "bool", COMPARISON), unset)
-        kernel.assign([mean.text], [do("where", unset, operands[0], mean)])
-        gap = do("subtract", operands[0], mean)
+        kernel.assign([pivot.text], [do("where", unset, operands[0], pivot)])
+        gap = do("subtract", do("subtract", operands[0], pivot), mean)
         gap.name = kernel.named((self.at, "gap"), "gap")
         seen = kernel.apply("add", "int32", seen, kernel.reference("1", "int32"))
         self.tile.set((seen, do("add", gaps, gap), do("fma", gap, gap, squares)))
 
     def end_tile(self) -> None:
         do, dtype = self._do, self.value.dtype
-        (count, mean, deviations), (seen, gaps, squares) = self.state.get(), self.tile.get()
+        (count, pivot, mean, deviations), (seen, gaps, squares) = self.state.get(), self.tile.get()
         count = do("add", count, do("cast", seen))
         shift = do("divide", gaps, count)
         shift.name = self.kernel.named((self.at, "shift"), "drift")
@@ -204,13 +217,13 @@ class TiledWelford(Accumulator):
             "least", do("multiply", gaps, shift), self.kernel.constant(float(np.finfo(dtype).max), dtype)
         )
         self.state.set(
-            (count, do("add", mean, shift), do("add", deviations, do("subtract", squares, excess)))
+            (count, pivot, do("add", mean, shift), do("add", deviations, do("subtract", squares, excess)))
         )
 
     def end_row(self) -> None:
-        count, mean, deviations = self.state.get()
+        count, pivot, mean, deviations = self.state.get()
         # An infinite element has made the mean infinite or NaN, and the result must be NaN.
-        self.state.set((count, mean, self._do("add", deviations, self._do("subtract", mean, mean))))
+        self.state.set((count, pivot, mean, self._do("add", deviations, self._do("subtract", mean, mean))))
 
 
 def accumulator_for(kernel: Kernel, at: int, schedule: RowSchedule) -> Accumulator:
@@ -218,6 +231,8 @@ def accumulator_for(kernel: Kernel, at: int, schedule: RowSchedule) -> Accumulat
     combiner: Combiner[Term]
     if value.attr in ("exp", "merge exp"):
         combiner = ShiftedExp(kernel, value.op, (value.dtype,) * 2)
+    elif value.op == "squared_deviations":
+        combiner = PivotedWelford(kernel, value.op, (value.dtype,) * 4)
     elif value.op in ("min", "max"):
         combiner = Extreme(kernel, value.op, (value.dtype,))
     else:

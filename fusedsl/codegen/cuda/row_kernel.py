@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fusedsl.codegen.cuda.accumulators import Accumulator, accumulator_for
 from fusedsl.codegen.cuda.kernel import Kernel, times
@@ -64,17 +64,15 @@ class RowKernel:
         kernel.paragraph(summary[0].upper() + summary[1:])
         walk.prepare_row_values(each.roots)
         accumulators = [accumulator_for(kernel, at, self.schedule) for at in reductions]
-        self._each(accumulators, "begin_row")
+        self._each(accumulators, lambda accumulator: accumulator.begin_row())
         if self.caches:
             kernel.line(f"cached = int32({times('thread', self.schedule.vector)})")
-        known_before = dict(kernel.known)
-        with walk.tiles(
+        for tile in walk.tiles(
             each.roots, each.stores, last=last and bool(each.stores or self.column_totals)
-        ) as tile:
+        ):
             self._write_tile(tile, each, accumulators, streamed)
-        if streamed:
-            kernel.known = known_before
-        self._each(accumulators, "end_row")
+        self.filled.update(at for at in each.loads if at in self.caches)
+        self._each(accumulators, lambda accumulator: accumulator.end_row())
         self.team.merge(accumulators, for_all=not last)
         for accumulator in accumulators:
             kernel.known[accumulator.at] = (accumulator.state.places[-1], ATOM)
@@ -82,10 +80,10 @@ class RowKernel:
                 if value.op == "state" and value.args == (accumulator.at,):
                     kernel.known[at] = (accumulator.state.places[value.attr], ATOM)
 
-    def _each(self, accumulators: Sequence[Accumulator], method: str) -> None:
+    def _each(self, accumulators: Sequence[Accumulator], action: Callable[[Accumulator], None]) -> None:
         with self.team.each_row():
             for accumulator in accumulators:
-                getattr(accumulator, method)()
+                action(accumulator)
 
     def _write_tile(
         self, tile: Tile, each: Pass, accumulators: Sequence[Accumulator], streamed: bool
@@ -93,7 +91,7 @@ class RowKernel:
         kernel, values = self.kernel, self.body.values
         self._fetch(tile, each)
         if streamed:
-            self._each(accumulators, "begin_tile")
+            self._each(accumulators, lambda accumulator: accumulator.begin_tile())
         places = {} if streamed else tile.hold(at for at in each.held if at not in kernel.known)
         counters = ["step"] * (tile.steps > 1) + ["lane"] * (tile.lanes > 1 and not self.schedule.outer)
         first = f"{' + '.join(counters)} == 0" if counters else ""
@@ -111,7 +109,7 @@ class RowKernel:
                     )
         tile.publish(places)
         if streamed:
-            self._each(accumulators, "end_tile")
+            self._each(accumulators, lambda accumulator: accumulator.end_tile())
         if self.caches:
             kernel.line(f"cached = int32(cached + {tile.steps * tile.lanes * self.schedule.threads})")
 
@@ -133,7 +131,6 @@ class RowKernel:
                     tile.copy_vector(
                         self.caches[at], position, arrays[at], values[at].dtype, at not in self.filled
                     )
-                    self.filled.add(at)
 
     def _declare_caches(self) -> None:
         kernel, values = self.kernel, self.body.values
@@ -161,7 +158,7 @@ class RowKernel:
         stores = [store for store in self.body.stores if store.level == "column"]
         for store in stores:
             walk.bases[store.access] = ["part * part_stride"]
-        with walk.tiles((), stores, last=False) as tile, tile.step_loop(), tile.in_bounds():
-            tile.store_vectors(
-                {store.access: self.column_totals[store.value] for store in stores}, tile.step_slot
-            )
+        totals = {store.access: self.column_totals[store.value] for store in stores}
+        for tile in walk.tiles((), stores, last=False):
+            with tile.step_loop(), tile.in_bounds():
+                tile.store_vectors(totals, tile.step_slot)

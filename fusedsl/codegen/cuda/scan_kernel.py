@@ -75,7 +75,7 @@ class ScanKernel:
                 scan.put(scan.carry, first)
         kernel.paragraph("Scan the row, a tile at a time.")
         alone = self.schedule.team == 1
-        with walk.tiles(only.roots, only.stores, last=True, in_step=not alone) as tile:
+        for tile in walk.tiles(only.roots, only.stores, last=True, in_step=not alone):
             tile.load(tile.early_loads(ancestors(body, only.roots, kernel.known)))
             with tile.step_loop():
                 if alone:

@@ -119,6 +119,7 @@ _NOT_IN_NUMPY = {
     "erf": _rounded(math.erf),
     "erfc": _rounded(math.erfc),
     "fma": lambda x, y, z: type(x)(np.longdouble(x) * y + z),
+    "power": _rounded(np.float_power),  # np.power takes a square root for a scalar 0.5
     "ldexp": lambda x, exponent: np.ldexp(x, np.int32(exponent)),
 }
 globals().update(

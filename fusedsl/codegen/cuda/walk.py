@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.tiles import Tile
@@ -107,29 +106,42 @@ class Walk:
         if schedule.storage == "registers":
             kernel.line(f"left = {kernel.index}(row_length - start)")
 
-    @contextmanager
     def tiles(
         self, roots: Sequence[int], stores: Sequence[Store], last: bool, in_step: bool = False
     ) -> Iterator[Tile]:
-        """Each tile of the row, for a pass with these `roots` and `stores`. Spare teams sit out the `last`.
+        """The tiles to print code for, in a pass with these `roots` and `stores`.
 
-        With `in_step`, all threads of a block take the same number of tiles, and so may meet in each.
+        Spare teams sit out the `last` pass. With `in_step`, all threads of a block take the same
+        number of tiles, and so may meet in each.
         """
         kernel, schedule = self.kernel, self.schedule
-        left, sure = f"{kernel.index}({self.end} - start)", kernel.layout.sure_steps
+        left = f"{kernel.index}({self.end} - start)"
         idle = last and self.has_spare_teams
         if idle and in_step:
-            left, sure, idle = f"where(live, {left}, {kernel.index}(0))", 0, False
+            left, idle = f"where(live, {left}, {kernel.index}(0))", False
+        advance = f"start = {kernel.index}(start + {schedule.tile_length})"
         with kernel.under("if live" if idle else None):
             if schedule.storage == "registers":
-                yield self._point_tile(sure, roots, stores)
+                yield self._point_tile(kernel.layout.sure_steps, roots, stores)
                 return
             self.start_row()
-            with kernel.under(f"while start{f' - {self.lead}' if in_step else ''} < {self.end}"):
-                if sure < schedule.steps:
-                    kernel.line(f"left = {left}")
-                yield self._point_tile(sure, roots, stores)
-                kernel.line(f"start = {kernel.index}(start + {schedule.tile_length})")
+            known = kernel.known
+            if schedule.peel:
+                furthest = (
+                    schedule.tile_length - self.step_length + (0 if schedule.outer else schedule.vector - 1)
+                )
+                with kernel.under(f"while {kernel.index}(start + {furthest}) < {self.end}"):
+                    kernel.known = dict(known)
+                    yield self._point_tile(schedule.steps, roots, stores)
+                    kernel.line(advance)
+            test = f"start{f' - {self.lead}' if in_step else ''} < {self.end}"
+            with kernel.under(f"{'if' if schedule.peel else 'while'} {test}"):
+                kernel.line(f"left = {left}")
+                kernel.known = dict(known)
+                yield self._point_tile(0, roots, stores)
+                if not schedule.peel:
+                    kernel.line(advance)
+            kernel.known = known  # what a tile loads is gone with it
 
     def _point_accesses(self, roots: Sequence[int], stores: Sequence[Store]) -> set[int]:
         body = self.kernel.body
@@ -167,7 +179,11 @@ class Walk:
                 kernel.unravel("column", self.along)
 
         lane_axis = self.across.stop - 1 if schedule.outer else self.along.stop - 1
-        remaining = f"left - {skipped}".removesuffix(" - 0") if kernel.layout.ragged else None
+        remaining = (
+            f"left - {skipped}".removesuffix(" - 0")
+            if kernel.layout.ragged and sure < schedule.steps
+            else None
+        )
         guard = f"{skipped} < left" if schedule.steps > 1 else "left > 0"
         guard = f"step < {sure} or {guard}" if sure else guard
         tested = guard if sure < schedule.steps else None

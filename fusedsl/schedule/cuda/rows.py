@@ -34,6 +34,7 @@ MAX_WORDS = 64  # and that still fit beside the rest, in a block of 512 threads
 COLUMN_WORDS = 96  # the same in a block of 256, for rows beside their column sums
 STREAM_WORDS = 32  # registers for the loads in flight of a streaming thread
 MAX_UNROLLED_COST = 1024  # instructions in a streaming thread's tile
+MAX_PEELED_COST = 100  # instructions per point, past which bounds tests matter less than compile time
 MIN_TILES_PER_PART = 4  # so that a part's closing merge is a small share of its work
 MIN_SPLIT_ELEMENTS = 16384  # in a block's rows; a second launch takes longer than fewer would
 MAX_PARTS = 1024
@@ -58,9 +59,9 @@ def column_blocks(rows: int, schedule: RowSchedule, device: DeviceProperties) ->
 
 
 def sure_steps(row_length: int, schedule: RowSchedule) -> int:
-    """How many steps of every tile lie within the row. It takes few values, for each is a kernel."""
+    """How many steps of a held row's tile lie within it. It takes few values, for each is a kernel."""
     if schedule.storage != "registers":
-        return schedule.steps if row_length % schedule.tile_length == 0 and schedule.team > 1 else 0
+        return 0
     fewer = max((steps for steps in HELD_STEPS if steps < schedule.steps), default=0)
     return fewer if not schedule.split and row_length * schedule.steps >= fewer * schedule.tile_length else 0
 
@@ -102,7 +103,7 @@ def state_dtypes(body: Body, at: int) -> tuple[str, ...]:
     if value.op in ("argmin", "argmax"):
         return tuple(body.values[arg].dtype for arg in value.args)
     if value.op == "squared_deviations":
-        return (value.dtype,) * 3
+        return (value.dtype,) * 4
     return (value.dtype,) * (2 if value.attr in ("exp", "merge exp") else 1)
 
 
@@ -207,7 +208,12 @@ class RowScheduler:
         if not cached_loads(Nest(with_algorithms(self.nest.body, False), self.nest.geometry)):
             return None
         team = LARGE_BLOCK // self.line if self.outer else LARGE_BLOCK
-        return self._fitting(RowSchedule(LARGE_BLOCK, team, self.vector, self._steps(), self.outer, "shared"))
+        schedule = RowSchedule(LARGE_BLOCK, team, self.vector, self._steps(), self.outer, "shared")
+        return self._fitting(replace(schedule, peel=self._peels(schedule)))
+
+    def _peels(self, schedule: RowSchedule) -> bool:
+        cheap = self.facts.cost <= MAX_PEELED_COST and not self.nest.body.scans
+        return cheap and self.length >= schedule.tile_length
 
     def _steps(self) -> int:
         plan = plan_passes(with_algorithms(self.nest.body, False), self.varying)
@@ -225,6 +231,7 @@ class RowScheduler:
         schedule = self._streamed_outer(steps) if self.outer else self._streamed_inner(steps)
         while schedule.team > 1 and self._fitting(schedule) is None:  # only with dozens of reductions
             schedule = replace(schedule, team=schedule.team // 2)
+        schedule = replace(schedule, peel=self._peels(schedule))
         idle = ceil_div(self.rows, schedule.rows_per_block) * schedule.threads < self.busy
         large = self.length * min(self.rows, schedule.rows_per_block) >= MIN_SPLIT_ELEMENTS
         if idle and large and part_count(self.rows, self.length, schedule, self.device) > 1:
@@ -269,8 +276,8 @@ class RowScheduler:
         if self.facts.passes > 1 and chosen.storage == "registers":
             yield self.cached()
         yield streamed
-        yield replace(streamed, steps=1)
-        yield replace(streamed, steps=1, vector=1)
+        yield replace(streamed, steps=1, peel=False)
+        yield replace(streamed, steps=1, vector=1, peel=False)
         yield replace(streamed, split=not streamed.split)
         if not self.nest.body.scans:
             yield self.held(MAX_WORDS, LARGE_BLOCK)
@@ -285,6 +292,8 @@ def row_refusal(nest: Nest, schedule: RowSchedule, device: DeviceProperties) -> 
         return f"there is no storage called {schedule.storage!r}"
     if schedule.split and schedule.storage != "stream":
         return "a row that is split over blocks must be streamed"
+    if schedule.peel and (schedule.storage == "registers" or nest.body.scans):
+        return "only the loop of a reduction over several tiles can be peeled"
     if nest.body.scans and (schedule.storage != "stream" or (schedule.outer and schedule.team > 1)):
         return "a scan must be streamed, and an outer scan by one thread to a row"
     if schedule.storage == "registers" and geometry.row_length > schedule.tile_length:

@@ -50,6 +50,7 @@ class RowSchedule:
     storage  where a row waits between passes: in "registers" (it is one tile), in "shared" memory,
              or nowhere, so that each pass must "stream" it again
     split    several blocks share each row, and a second launch merges their results in order
+    peel     the row's last, partial tile has code of its own, so the loop tests no bounds
     """
 
     threads: int
@@ -59,6 +60,7 @@ class RowSchedule:
     outer: bool = False
     storage: Storage = "stream"
     split: bool = False
+    peel: bool = False
 
     @property
     def tile_length(self) -> int:
@@ -74,6 +76,7 @@ class RowSchedule:
         return (
             f"{self.threads} threads, {self.team} to each {'outer' if self.outer else 'inner'} row, "
             f"each with {_tile(self.steps, self.vector)}, {where[self.storage]}"
+            f"{', last tile apart' if self.peel else ''}"
             f"{', split over blocks' if self.split else ''}"
         )
 
