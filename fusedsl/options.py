@@ -13,7 +13,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from fusedsl.schedule.controls import Controls
-from fusedsl.tracing.rules import RULES, name_of, ufuncs
+from fusedsl.tracing.rules import name_of, ufuncs
+from fusedsl.tracing.rules.table import RULES
 
 
 class OptionValues(TypedDict, total=False):

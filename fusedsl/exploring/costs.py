@@ -100,8 +100,8 @@ def modelled(nest: Nest, schedule: Any, kernels: Sequence[Any], device: DevicePr
         elements = schedule.edge**2 // schedule.threads
     per_point = _loaded_bytes(nest, range(len(nest.body.values))) / prod(nest.geometry.extents)
     # With too few points to go round, a thread's tile is partly empty.
-    elements = min(elements, prod(nest.geometry.extents) / threads[main])
-    used = min(1.0, max(resident, 1) * elements * max(per_point, 1) / BYTES_IN_FLIGHT)
+    filled = min(elements, prod(nest.geometry.extents) / threads[main])
+    used = min(1.0, max(resident, 1) * filled * max(per_point, 1) / BYTES_IN_FLIGHT)
     launches = len(kernels) * LAUNCH_AS_BYTES * device.multiprocessors
     return Modelled(traffic, max(traffic / used, operation_count(nest) / RIDGE) + launches)
 

@@ -17,6 +17,8 @@ from fusedsl.schedule.steps import KernelStep, Operand, memories_read
 MAX_BOXES = 20  # of ops in one segment; past this, runs of ops share a box
 RUNS = 8
 MAX_ARRAYS = 8  # that a segment is shown to read, and again to write
+# NumPy reads x for its mean, then writes x - mean, squares that in place and sums it.
+_NUMPY_SWEEPS = {"var": 6, "std": 6}
 _SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
@@ -35,7 +37,7 @@ class Box:
 @dataclass
 class Flow:
     boxes: list[Box]  # each after its operands
-    # For each op, the least that NumPy moves: it reads each operand and writes each result once.
+    # For each op, the least that NumPy moves: it reads each operand and writes each result.
     unfused_bytes: dict[Operation, int]
 
 
@@ -117,7 +119,8 @@ class _Reader:
         elif last.op == "gather":
             self.unfused_bytes[op] = 2 * self._bytes(last) + sum(map(self._bytes, last.args[1:]))
         else:
-            self.unfused_bytes[op] = sum(map(self._bytes, operands + results))
+            read = _NUMPY_SWEEPS.get(op.name, 1) * sum(map(self._bytes, operands))
+            self.unfused_bytes[op] = read + sum(map(self._bytes, results))
 
     def _boxes_behind(self, nodes: Iterable[Node]) -> list[Box]:
         """Looks through what no op of this segment owns, such as views and copies."""

@@ -31,8 +31,10 @@ _RULES = {
     "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre",
     "table": "border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto",
     "table tbody tr,table tbody tr:nth-child(n)": "background:none",
-    "table th,table td": "text-align:left;vertical-align:top;padding:3px 10px;border-bottom:1px solid #8884",
-    "table .number": "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums",
+    # Long selectors, to outweigh Jupyter's own rules for tables.
+    ".scroll table tr th,.scroll table tr td": "text-align:left;vertical-align:top;padding:3px 10px;"
+    "border-bottom:1px solid #8884",
+    ".scroll table tr .number": "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums",
     **{kinds: f"color:{hue};color:color-mix(in srgb,{hue} 75%,currentColor)" for kinds, hue in _HUES.items()},
 }
 _STYLE = "".join(

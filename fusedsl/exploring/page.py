@@ -43,7 +43,7 @@ def _cards(plan: Plan, flows: Sequence[Flow], assembly: bool) -> list[str]:
         note = f"{len(rest)} more segments have kernels: see plan.segments[{rest[0]}].kernels and later."
         cards.append(markup.paragraph(note, quiet=True))
     if fused:
-        note = "Bytes are lower bounds: each kernel, and each NumPy op, reads and writes an element once."
+        note = "Bytes are the least that each could move: they are counted from shapes, not measured."
         cards.append(markup.paragraph(note, quiet=True))
     return cards
 

@@ -17,6 +17,7 @@ from fusedsl.exploring.roofs import Roofs, measure_roofs
 from fusedsl.plan import Plan
 
 _CURRENT, _OTHER, _DIFFERS, _ROOF = "#2f6fde", "#a9b4c2", "#d6453d", "#444444"
+_MAX_BAR_RATIO = 3.5
 
 
 @cache
@@ -63,11 +64,17 @@ def _draw_bars(axes: Any, rows: Sequence[Row], colours: Sequence[str], is_model:
         row.schedule.describe() + " (current)" * row.is_current + " (DIFFERS)" * (row.agrees is False)
         for row in rows
     ]
-    drawn = axes.barh(range(len(rows)), costs, color=colours, height=0.7)
-    axes.bar_label(drawn, fmt="{:.2f}" if is_model else "{:,.0f}", padding=3, fontsize=8)
+    # One hopeless schedule would flatten all the others, so its bar is cut short.
+    limit = _MAX_BAR_RATIO * next(cost for cost, row in zip(costs, rows, strict=True) if row.is_current)
+    drawn = axes.barh(range(len(rows)), [min(cost, limit) for cost in costs], color=colours, height=0.7)
+    labels = ["… " * (cost > limit) + (f"{cost:.3g}" if cost < 100 else f"{cost:,.0f}") for cost in costs]
+    axes.bar_label(drawn, labels, padding=3, fontsize=8)
+    for bar, cost in zip(drawn, costs, strict=True):
+        if cost > limit:
+            bar.set(hatch="//", edgecolor="white")
     axes.set_yticks(range(len(rows)), [textwrap.fill(name, 52) for name in names], fontsize=8)
     axes.set_xlabel("modelled cost (1 = least traffic at full bandwidth)" if is_model else "microseconds")
-    axes.margins(x=0.14, y=0.02)
+    axes.margins(x=0.2, y=0.02)
     axes.invert_yaxis()
 
 
@@ -88,5 +95,5 @@ def _draw_roofline(
                 intensity, rate, color=colour, edgecolor="white", zorder=3 + row.is_current, label=label
             )
     if rows[0].operations:
-        axes.legend(loc="lower right", frameon=False)
+        axes.legend(loc="lower right")
     axes.grid(alpha=0.25)

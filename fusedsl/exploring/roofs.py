@@ -1,18 +1,19 @@
-"""Measures the two roofs of a roofline, with fused functions that do little else."""
+"""Measures the two roofs of a roofline, with kernels that do little else."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fusedsl.function import fuse
-from fusedsl.runtime.backend import Allocation, backend_for
+from fusedsl.runtime.backend import Allocation, CompileCounts, backend_for
+from fusedsl.schedule.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
 from fusedsl.tuning.trials import time_launches
 
-_CHAINS, _LINKS = 4, 16  # independent chains hide the latency of each operation
-_ARITHMETIC_POINTS = {True: 1 << 18, False: 1 << 22}  # on a CPU, and on a GPU
+_CHAINS, _LINKS = 8, 8  # independent chains hide the latency of each operation
+_CPU_POINTS, _GPU_POINTS = 1 << 19, 1 << 24
 _MAX_STREAMED_BYTES = 1 << 28
+_BYTES_PER_POINT = 8
 
 
 class Roofs(NamedTuple):
@@ -20,28 +21,39 @@ class Roofs(NamedTuple):
     operations_per_second: float  # float32, with no FMA, as the user's arithmetic runs
 
 
-@fuse
-def _stream(x: Any) -> Any:
-    return x + 1
-
-
-@fuse
-def _arithmetic(x: Any) -> Any:
-    chains = [x + start for start in range(1, _CHAINS + 1)]
-    for _ in range(_LINKS):
-        chains = [chain * x + x for chain in chains]
-    return sum(chains[1:], chains[0])
-
-
 def measure_roofs(device: str, traffic: int) -> Roofs:
     """Bandwidth is measured on as many bytes as the segment moves, so that the same caches serve both."""
+    streamed = max(2, min(traffic, _MAX_STREAMED_BYTES) // _BYTES_PER_POINT)
+    computed, busy = _CPU_POINTS if device == "cpu" else _GPU_POINTS, _chains(_CHAINS, _LINKS)
+    operations = computed * sum(bool(value.args) for value in busy.values)
+    return Roofs(
+        _BYTES_PER_POINT * streamed / _seconds(_chains(1, 0), streamed, device),
+        operations / _seconds(busy, computed, device),
+    )
 
-    def seconds(function: Any, points: int) -> float:
-        zeros = backend_for(device).empty(Allocation((points,), (4,), np.dtype(np.float32), zeroed=True))
-        x = _stream(zeros)  # Untouched zeros may all be one page of memory.
-        function(x)
-        return time_launches([function], lambda: [x], device)[0]
 
-    streamed, computed = max(2, min(traffic, _MAX_STREAMED_BYTES) // 8), _ARITHMETIC_POINTS[device == "cpu"]
-    operations = computed * (2 * _CHAINS * (_LINKS + 1) - 1)
-    return Roofs(8 * streamed / seconds(_stream, streamed), operations / seconds(_arithmetic, computed))
+def _chains(count: int, links: int) -> Body:
+    """The sum of `count` chains, each of which starts at `x + k` and takes `links` steps of `* x + x`."""
+    values = [Value("load", "float32", attr=0)]
+
+    def emit(op: str, *args: int, attr: str | None = None) -> int:
+        values.append(Value(op, "float32", args, attr))
+        return len(values) - 1
+
+    ends = [emit("add", 0, emit("constant", attr=repr(start + 1.0))) for start in range(count)]
+    for _ in range(links):
+        ends = [emit("add", emit("multiply", end, 0), 0) for end in ends]
+    total = ends.pop()
+    for end in ends:
+        total = emit("add", total, end)
+    buffers = Buffer("float32", "x"), Buffer("float32", "out")
+    return Body(buffers, (0, 1), (), tuple(values), (Store(1, total, "point"),))
+
+
+def _seconds(body: Body, points: int, device: str) -> float:
+    backend, dense = backend_for(device), Access(0, (1,))
+    nest = Nest(body, Geometry((points,), (False,), (dense, dense), (16, 16), points))
+    array = Allocation((points,), (4,), np.dtype(np.float32))
+    launch = backend.prepare(nest, backend.choose(nest), [array], CompileCounts())
+    (x,) = launch(backend.empty(array._replace(zeroed=True)))  # Untouched zeros may all be one page.
+    return time_launches([launch], lambda: [x], device)[0]

@@ -16,7 +16,7 @@ from fusedsl.runtime.executor import Measured, Scheduled
 from fusedsl.tuning.trials import Trial, intercepted, private_copy, run_trials
 
 if TYPE_CHECKING:
-    from fusedsl.exploring.results import Exploration
+    from fusedsl.exploring.results import Exploration, Row
 
 
 def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Exploration:
@@ -32,7 +32,7 @@ def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explo
     is_model = any(type(leaf) is Spec and leaf.device != "cpu" for leaf in leaves_of((args, kwargs)))
     if not is_model:
         args, kwargs = map_leaves(_with_data, (args, kwargs))
-    rows = []
+    rows: list[Row] = []
 
     def observe(
         measured: Measured, steps: list[Scheduled], inputs: Sequence[Any], indices: list[int]

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.compare import assert_same, check, fetched, normal, placed
+
+import fusedsl
+from fusedsl import explore, fuse
+from fusedsl.exploring.costs import modelled
+
+
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+ON_GPU = fusedsl.spec((8192, 4096), "float32", device="cuda")
+
+
+def test_it_times_and_checks_every_candidate(device):
+    x = normal(37, 130)
+    found = explore(fuse(centred), placed(x, device))
+    assert {row.schedule for row in found} == set(found.plan.segments[0].candidates())
+    assert all(row.agrees and row.seconds > 0 and row.traffic == 2 * x.nbytes for row in found)
+    assert [row.seconds for row in found] == sorted(row.seconds for row in found)
+    assert sum(row.is_current for row in found) == 1 and not found.is_model
+    check(centred, x, device=device, options={"schedule": found.best})
+    assert list(found.to_pandas()["seconds"]) == [row.seconds for row in found]
+    assert repr(found).count("agrees") == found._repr_html_().count("agrees") == len(found)
+
+
+def test_it_changes_no_argument_and_follows_graph_breaks():
+    def update(x, *, by):
+        x += by
+        if x.max() > 0:
+            x *= 2
+
+    x = normal(64)
+    found = explore(update, x, by=1.0)
+    assert_same(fetched(x), normal(64), exact=True)
+    assert list(found.best) == [at for at, segment in enumerate(found.plan.segments) if segment.schedule]
+    check(update, x, by=1.0, options={"schedule": found.best})
+
+
+def test_cpu_specs_stand_for_arrays():
+    found = explore(centred, fusedsl.spec((37, 130), "float32"))
+    assert all(row.seconds and row.agrees for row in found)
+    figure = found.plot()
+    assert len(figure.axes[0].patches) == len(found) and figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_cuda_specs_are_ranked_by_a_model(cuda_compiler):
+    found = explore(centred, ON_GPU)
+    assert found.is_model and len(found) > 1
+    assert all(row.seconds is None and row.agrees is None and row.registers for row in found)
+    assert found.rows[0].traffic == 2 * 8192 * 4096 * 4 and found.rows[0].modelled_cost >= 1
+    for shown in (repr(found), found._repr_html_(), found.plot().get_suptitle()):
+        assert "model, not a measurement" in shown
+
+
+def test_the_model_charges_a_streamed_row_for_each_pass(cuda_compiler):
+    segment = fuse(centred).plan(ON_GPU).segments[0]
+    streamed = next(each for each in segment.candidates() if each.storage == "stream")
+    kernels = fuse(centred, schedule={0: streamed}).plan(ON_GPU).kernels
+    assert (
+        modelled(segment._scheduled.nest, streamed, kernels, kernels[0].device).traffic == 3 * 8192 * 4096 * 4
+    )
+
+
+def test_the_panel_redraws_and_refuses(cuda_compiler):
+    found = explore(centred, ON_GPU)
+    panel = found.panel()
+    first = panel.view.value
+    assert "registers" in first and panel.schedule == found.plan.segments[0].schedule
+    other = panel.candidate.value = next(row.schedule for row in found if not row.is_current)
+    assert panel.schedule == other and panel.view.value != first
+    panel.assembly.value = True
+    assert ".entry" in panel.view.value
+    panel.fields["threads"].value = 100
+    assert "power of two" in panel.view.value and panel.schedule == other
+
+
+def test_a_function_with_no_kernel_has_nothing_to_explore():
+    found = explore(np.sort, normal(9))
+    assert not found.best and "No segment" in repr(found) and "No segment" in found._repr_html_()
+    with pytest.raises(ValueError, match="no fused segment"):
+        found.plot()
+
+
+def test_importing_fusedsl_loads_no_notebook_library():
+    heavy = {"matplotlib", "pandas", "ipywidgets", "tqdm", "pygments", "fast_sugiyama", "IPython"}
+    script = f"import sys, fusedsl; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
