@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.errors import FusionWarning
+from fusedsl.graph.trees import map_leaves
 from fusedsl.runtime.cuda import matmul
 from fusedsl.runtime.cuda.array import DeviceArray, is_c_contiguous, upload
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, gpu_named
@@ -63,8 +64,8 @@ def _through_host(
             copies[id(leaf)] = leaf.copy_to_host()
         return copies.get(id(leaf), leaf)
 
-    result = function(*_map_leaves(fetch, tuple(args)), **_map_leaves(fetch, dict(kwargs)))
-    return _map_leaves(lambda leaf: _on_device(leaf, gpu), result)
+    result = function(*map_leaves(fetch, tuple(args)), **map_leaves(fetch, dict(kwargs)))
+    return map_leaves(lambda leaf: _on_device(leaf, gpu), result)
 
 
 def _warn_once(name: str, device: str, warned_about: set[str]) -> None:
@@ -105,9 +106,7 @@ def _through_cupy(twin: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     )
     with gpu.current(), cupy.cuda.Device(gpu.index), on_stream:
         try:
-            return _map_leaves(
-                adopt, twin(*_map_leaves(lend, tuple(args)), **_map_leaves(lend, dict(kwargs)))
-            )
+            return map_leaves(adopt, twin(*map_leaves(lend, tuple(args)), **map_leaves(lend, dict(kwargs))))
         finally:
             with gpu.lock:
                 for other in {array.stream for array in lent} - {stream}:
@@ -138,11 +137,3 @@ def _module(name: str) -> Any:
         return import_module(name)
     except ImportError:
         return None
-
-
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", type(tree))(_map_leaves(function, item) for item in tree)
-    return function(tree)
