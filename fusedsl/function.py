@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -46,6 +47,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         self.__wrapped__ = function
         self._values, self._options = values, Options.checked(values)
         self._is_disabled = os.environ.get("FUSEDSL_DISABLE", "0") not in ("", "0")
+        self._is_generator = inspect.isgeneratorfunction(function)  # its body runs after the call
         self.cache_clear()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -75,7 +77,7 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> Any:
         if any(type(leaf) is Spec for leaf in leaves):
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
-        if self._is_disabled or plain.obstacle(inputs):
+        if self._is_disabled or self._is_generator or plain.obstacle(inputs):
             return plain.run(self.__wrapped__, args, kwargs, self._options.strict and not self._is_disabled)
         caches = self._caches
         caches.misses += 1
@@ -119,7 +121,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         """What a call with these arrays or specs would do. It changes no argument."""
         structure, leaves, inputs, _ = _taken_apart(args, kwargs)
         name = getattr(self, "__name__", type(self.__wrapped__).__name__)
-        if obstacle := plain.obstacle(inputs):
+        if obstacle := "it is a generator" if self._is_generator else plain.obstacle(inputs):
             return plain.plan(name, obstacle)
         host = Planning(self._options, self._caches, inputs)
         try:

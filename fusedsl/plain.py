@@ -47,7 +47,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> A
     if strict:
         code = getattr(function, "__code__", None)
         where = f" for the function at {code.co_filename}:{code.co_firstlineno}" if code else ""
-        raise FusionError(f"strict=True{where}, but {obstacle(leaves)}")
+        raise FusionError(f"strict=True{where}, but {obstacle(leaves) or 'it is a generator'}")
     # Device arrays that have no operators go by way of the host.
     bare = {id(x): x for x in leaves if is_device_array(x) and not hasattr(x, "__add__")}
     if not bare:

@@ -17,6 +17,7 @@ class Facts:
         self.inputs = inputs
         self.guards: dict[Expr, Any] = {}  # in the order asked: an earlier one may protect a later
         self._values: dict[Expr, Any] = {}
+        self._answers: dict[tuple[Any, Size, Size], bool] = {}
         self._first_with_value: dict[int, Size] = {0: 0, 1: 1, -1: -1}
 
     def peek(self, number: Any) -> Any:
@@ -51,10 +52,17 @@ class Facts:
         return bool(self.force(call(test, *operands)))
 
     def equal(self, a: Size, b: Size) -> bool:
-        return a is b or self.holds(operator.eq, a, b)
+        return a is b or self._compare(operator.eq, a, b)
 
     def less(self, a: Size, b: Size) -> bool:
-        return a is not b and self.holds(operator.lt, a, b)
+        return a is not b and self._compare(operator.lt, a, b)
+
+    def _compare(self, test: Any, a: Size, b: Size) -> bool:
+        # Planning asks the same few questions over and over.
+        answer = self._answers.get((test, a, b))
+        if answer is None:
+            answer = self._answers[test, a, b] = self.holds(test, a, b)
+        return answer
 
     def divides(self, divisor: Size, dividend: Size) -> bool:
         return self.equal(dividend % divisor, 0)

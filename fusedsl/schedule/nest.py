@@ -94,7 +94,7 @@ class Body:
         return hash(self.description)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body) and self.description == other.description
+        return self is other or (isinstance(other, Body) and self.description == other.description)
 
     @cached_property
     def reductions(self) -> tuple[int, ...]:

@@ -143,10 +143,18 @@ class _Planner:
         return steps, homes
 
     def _operations(self, nodes: Iterable[Node], segment: Segment, roots: Roots) -> list[Operation]:
-        """The user's calls behind `nodes`, but for views that only address an earlier stretch's result."""
-        own = (n for n in nodes if n.op not in VIEWS or roots.stretch(n) == segment.stretch)
-        origins = {self.graph.origins[n.id] for n in own if n.op not in SOURCES}
-        return sorted((op for op in origins if op and op not in self.excluded), key=lambda op: op.index)
+        """The user's calls behind `nodes`."""
+        found = set()
+        for node in nodes:
+            origin = self.graph.origins[node.id]
+            if origin is None or origin in self.excluded or node.op in SOURCES:
+                continue
+            only_addresses = node.op in VIEWS and roots.stretch(node) != segment.stretch
+            # Such as a cast that a later call needs too, and finds made already.
+            is_inner_step = origin.results and node not in origin.results and node not in segment.members
+            if not only_addresses and not is_inner_step:
+                found.add(origin)
+        return sorted(found, key=lambda op: op.index)
 
     def _library_step(self, operation: Operation, roots: Roots, targets: Mapping[Node, Place]) -> LibraryStep:
         assert operation.call

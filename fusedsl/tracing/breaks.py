@@ -90,7 +90,9 @@ def run_by_numpy(
     operands = leaves_of((args, kwargs))
     proxies = [each for each in operands if is_proxy(each)]
     mutates = function in MUTATORS or _has_out(function, args, kwargs)
-    is_numpys = getattr(function, "__module__", "numpy").startswith(("numpy", "_operator", "fusedsl"))
+    is_numpys = (getattr(function, "__module__", None) or "numpy").startswith(
+        ("numpy", "_operator", "fusedsl")
+    )
     calls_back = any(callable(each) and not isinstance(each, type) for each in operands)
     if are_known(operands) and not mutates and is_numpys and not calls_back and function not in _EFFECTS:
         result = call_on_known(function, args, kwargs)

@@ -128,16 +128,19 @@ def _accepts(rule: Rule, positional: int, keywords: tuple[str, ...]) -> bool:
 def _described_result(operation: Operation, function: Any, args: Any, kwargs: Any) -> Any:
     """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
     session = current()
+    operands = leaves_of((args, kwargs))
+    # Before the rule runs, so that the call's operands are older nodes than its results.
+    can_fall_back = session.host.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
+    call = recorded_call(function, args, kwargs) if can_fall_back else None
     first_node = len(session.graph.nodes)
     result = _by_rule(function, args, kwargs)
     if operation.call:  # a library call, whose rule has done so
         return result
-    results, operands = leaves_of(result), leaves_of((args, kwargs))
+    results = leaves_of(result)
     nodes = [read(each).node if is_proxy(each) else None for each in results]
     operation.results = tuple(n if n and n.id >= first_node and n.op != "input" else None for n in nodes)
-    writes = function in MUTATORS or any(each is operand for each in results for operand in operands)
-    if session.host.keeps_calls and not writes and any(map(is_proxy, operands)):
-        operation.call = recorded_call(function, args, kwargs)
+    if not any(each is operand for each in results for operand in operands):  # as with `out=`
+        operation.call = call
     return result
 
 

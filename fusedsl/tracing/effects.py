@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from fusedsl.graph.trees import assemble, children, refill, same_items
 from fusedsl.tracing import purity
+from fusedsl.tracing.numbers import SymbolicNumber
+from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.stand_ins import is_watched
 
 Setter = Callable[[Any], Any]
+
+MAX_OBJECTS_SEARCHED = 10_000
 
 
 class Lent(NamedTuple):
@@ -42,6 +48,7 @@ class Effects:
     def __init__(self) -> None:
         self._lent: list[Lent] = []
         self._variables: dict[Hashable, Variable] = {}
+        self.unwatched: list[Any] = []  # objects that the body got as they are
 
     def lend(self, real: Any, keys: tuple[Any, ...] | None, items: Sequence[Any], seen: Sequence[Any]) -> Any:
         """The container that the body gets, with `seen` in place of `items`."""
@@ -108,3 +115,63 @@ class Effects:
 
 def _entry(space: dict[str, Any], name: str) -> list[Any]:
     return [space[name]] if name in space else []
+
+
+def held_by(objects: Sequence[Any]) -> list[tuple[Setter, Any]]:
+    """The stand-ins inside objects that are no containers of ours, each with a way to replace it."""
+    found = []
+    pending, visited = list(objects), set()
+    while pending and len(visited) < MAX_OBJECTS_SEARCHED:
+        holder = pending.pop()
+        if id(holder) in visited or _is_stand_in(holder) or purity.is_value(holder):
+            continue
+        visited.add(id(holder))
+        for assign, value in _slots(holder):
+            if assign and any(map(_is_stand_in, _immutable_leaves(value))):
+                found.append((assign, value))
+            pending.append(value)
+    return found
+
+
+def _is_stand_in(value: Any) -> bool:
+    return is_proxy(value) or type(value) is SymbolicNumber or is_watched(value)
+
+
+def _immutable_leaves(value: Any) -> list[Any]:
+    """A tuple must be replaced whole, where a list or dict is mended in place."""
+    return (
+        [leaf for item in value for leaf in _immutable_leaves(item)]
+        if issubclass(type(value), tuple)
+        else [value]
+    )
+
+
+def _slots(holder: Any) -> list[tuple[Setter | None, Any]]:
+    if isinstance(holder, tuple):
+        return [(None, item) for item in holder]
+    if isinstance(holder, dict | list | collections.deque):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return [(functools.partial(holder.__setitem__, key), value) for key, value in items]
+    if isinstance(holder, FunctionType):
+        cells = holder.__closure__ or ()
+        return [
+            (functools.partial(setattr, c, "cell_contents"), value)
+            for c in cells
+            for value in cell_contents(c)
+        ]
+    kind = type(holder)
+    if isinstance(holder, ModuleType) or (
+        purity.is_library(kind.__module__) and kind not in (type, SimpleNamespace)
+    ):
+        return []
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    attributes = {
+        name: getattr(holder, name, None) for name, member in members if type(member) is MemberDescriptorType
+    }
+    attributes |= getattr(holder, "__dict__", {})
+    assign: Any = setattr if isinstance(holder, type) else object.__setattr__
+    return [
+        (functools.partial(assign, holder, name), value)
+        for name, value in attributes.items()
+        if name[:2] != "__"
+    ]

@@ -132,6 +132,9 @@ class Proxy:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self._session.dispatch(methods.expose, (self,), {}), dtype, copy=copy)
 
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(self.__array__())
+
     def __getitem__(self, key: Any) -> Any:
         return self._session.dispatch(operator.getitem, (self, key), {})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import builtins
 import dis
 import enum
@@ -88,6 +89,7 @@ _HARMLESS_DUNDERS = (
     "__annotate_func__",
 )
 
+_IS_IMMUTABLE = 1 << 8  # the type flag of classes written in C
 _BOOKKEEPING = ("_fields", "_field_defaults", "_abc_impl")
 
 
@@ -128,6 +130,26 @@ def is_library(module: Any) -> bool:
     """Code there runs as it is: it looks at more of its arguments than a stand-in can show."""
     package = module.partition(".")[0] if isinstance(module, str) else ""
     return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def needs_real_arrays(value: Any) -> bool:
+    """A compiled or library callable, which may not take a proxy for an array."""
+    if not callable(value):
+        return False
+    module = getattr(value, "__module__", None) or type(value).__module__
+    package = module.partition(".")[0] if isinstance(module, str) else ""
+    if package in sys.stdlib_module_names:  # of these, some look at their caller's frame
+        is_compiled = type(value) is type(len) or package == "ctypes"
+        return is_compiled and package not in ("builtins", "sys", "_warnings")
+    return package != "fusedsl" and (is_library(package) or not isinstance(value, type))
+
+
+def is_users_class(kind: type) -> bool:
+    """It runs no code but what its members show."""
+    bases = (base for base in kind.__mro__ if base not in (object, tuple, abc.ABC))
+    return type(kind) in (type, abc.ABCMeta) and all(
+        not is_library(base.__module__) and not base.__flags__ & _IS_IMMUTABLE for base in bases
+    )
 
 
 def _own_members(kind: type) -> dict[str, Any]:

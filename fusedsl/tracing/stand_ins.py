@@ -9,7 +9,10 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from fusedsl.tracing import purity
+from fusedsl.graph.trees import map_leaves
+from fusedsl.tracing import methods, purity
+from fusedsl.tracing.numbers import force
+from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.substitutes import CALLED_TYPES
 
 if TYPE_CHECKING:
@@ -113,6 +116,40 @@ class WatchedCallable(Watched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watcher, real, path, label = self._watched
         return watcher.watch(type(real).__call__, f"type({path}).__call__", label)(self, *args, **kwargs)
+
+
+class Opaque:
+    """A callable that cannot be traced. It is handed real arrays, which breaks the graph."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves(self._unwrapped, (args, kwargs))
+        return self._real(*args, **kwargs)
+
+    def _unwrapped(self, leaf: Any) -> Any:
+        if is_proxy(leaf):
+            return leaf._session.dispatch(methods.expose, (leaf,), {})
+        return leaf._real if type(leaf) is Opaque else _whole(force(leaf))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return Opaque(self._real[key])
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._real)
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, self._real)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._real == self._unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self._real)
 
 
 def is_watched(value: Any) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, given, in_order
-from fusedsl.graph.trees import Structure, children
+from fusedsl.graph.trees import Structure, children, leaves_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap
 from fusedsl.tracing import arguments, purity
 from fusedsl.tracing.dispatch import dispatch
+from fusedsl.tracing.effects import held_by
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.outputs import Maker, Outputs
 from fusedsl.tracing.proxy import Proxy
@@ -132,10 +133,12 @@ def _finish(
     result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any], keeps_effects: bool
 ) -> Outputs | Finished:
     session = watcher.session
-    watcher.check_function_attributes()
+    watcher.check_attributes()
     escapes = watcher.effects.stored()
+    returned = leaves_of((result, [value for _, value in escapes]))
+    escapes += held_by([*watcher.effects.unwatched, *returned])
     if escapes:
-        watcher.give_up("it changes a container that outlives the call")
+        watcher.give_up("it changes an object that outlives the call")
     outputs = Outputs((result, *(value for _, value in escapes)) if escapes else result, watcher, storages)
     session.seal(outputs.wanted)
     if watcher.obstacle is None and not session.has_flushed:

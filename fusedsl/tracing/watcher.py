@@ -18,7 +18,7 @@ import numpy as np
 
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import exact_key
-from fusedsl.graph.trees import children, is_container
+from fusedsl.graph.trees import children, is_container, same_items
 from fusedsl.runtime.arrays import is_traceable, signature_of
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.tracing import purity
@@ -26,7 +26,7 @@ from fusedsl.tracing.effects import Effects, cell_contents
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
-from fusedsl.tracing.stand_ins import Globals, Watched, WatchedCallable
+from fusedsl.tracing.stand_ins import Globals, Opaque, Watched, WatchedCallable
 from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.substitutes import FUNCTIONS
 
@@ -47,6 +47,7 @@ class Watcher:
         self._in_place: set[Hashable] = set()
         self._seen: dict[int, tuple[Any, str, Any]] = {}  # by the id of the real object
         self._paths: dict[str, tuple[Any, Any]] = {}
+        self._classes: list[tuple[type, list[Any]]] = []
         self._functions: list[tuple[FunctionType, str, str]] = []
         self._names: set[str] = set()  # all that the code reached mentions
         self._required: set[str] = set()
@@ -170,22 +171,23 @@ class Watcher:
             if kind is set:
                 self.give_up(f"it reaches the set {label}, which it may change")
             return value
-        if isinstance(value, type) and is_container(value):
+        if isinstance(value, type) and purity.is_users_class(value):
             self.watch_class(value)
             return value
         if purity.is_plain_instance(value):
             return (WatchedCallable if callable(value) else Watched)(self, value, path, label)
-        is_harmless = purity.is_library(getattr(value, "__module__", None) or kind.__module__)
-        (self.give_up if is_harmless else self.lose_sight)(
-            f"it reaches {label}, which may have effects or change unseen"
-        )
-        return value
+        obstacle = f"it reaches {label}, which may have effects or change unseen"
+        is_library = purity.is_library(getattr(value, "__module__", None) or kind.__module__)
+        self.give_up(obstacle) if is_library else self.lose_sight(obstacle)
+        self.effects.unwatched.append(value)
+        return Opaque(value) if purity.needs_real_arrays(value) else value
 
     def watch_class(self, kind: type) -> None:
         """Guard a container's class, whose members the body reaches unseen through its instances."""
         if kind in (tuple, list, dict, slice) or id(kind) in self._in_place:
             return
         self._in_place.add(id(kind))
+        self._classes.append((kind, list(vars(kind).values())))
         for name, member in purity.user_members(kind).items():
             static = f"{self.source.refer(inspect.getattr_static)}({self.root(kind)}, {self.key(name)})"
             is_own = name in vars(kind)
@@ -300,8 +302,10 @@ class Watcher:
         assigned = {id(cell) for helper in helpers for cell in purity.cells_assigned_by(helper)}
         # A cell that needs no stand-in stays shared, so that the copy sees what others assign meanwhile.
         is_shared = [
-            id(cell) in assigned or all(purity.is_value(value) or value is None for value in each)
-            for cell, each in zip(closure, contents, strict=True)
+            id(cell) in assigned
+            or name == "__class__"
+            or all(purity.is_value(value) or value is None for value in each)
+            for name, cell, each in zip(code.co_freevars, closure, contents, strict=True)
         ]
         cells = tuple(cell if shared else CellType() for cell, shared in zip(closure, is_shared, strict=True))
         copy = FunctionType(code, self._globals[id(space)], function.__name__, None, cells)
@@ -309,7 +313,7 @@ class Watcher:
         for at, name in enumerate(code.co_freevars):
             if not contents[at]:
                 self.give_up(f"{name} has no value yet")
-            for value in contents[at]:
+            for value in contents[at] if name != "__class__" else ():  # only `super` reads that one
                 seen = self.watch(
                     value, self._fixed(path, f".__closure__[{at}]", closure[at]) + ".cell_contents", name
                 )
@@ -327,8 +331,12 @@ class Watcher:
         self._functions.append((function, path, label))
         return copy
 
-    def check_function_attributes(self) -> None:
-        """Reads of a function's attributes cannot be watched, so none may be named in code that ran."""
+    def check_attributes(self) -> None:
+        """After the body has run: uses of a function's or class's attributes went by unseen."""
+        for kind, members in self._classes:
+            if not same_items(members, list(vars(kind).values())):
+                self.give_up(f"it assigns an attribute of {kind.__name__}")
+                self.effects.unwatched.append(kind)
         for function, path, label in self._functions:
             if self._names & vars(function).keys():
                 self.give_up(f"it may use an attribute of {label}")

@@ -1,7 +1,11 @@
 """Graph breaks: the pieces around one still fuse, and the body runs once."""
 
+import zlib
+
+import numba
 import numpy as np
 import pytest
+import scipy.ndimage
 from support.compare import assert_same, check, normal
 
 import fusedsl
@@ -112,6 +116,14 @@ def test_a_view_from_a_library_sees_later_writes():
         return before, rows * 1, bits + 0
 
     check(f, X)
+
+
+@pytest.mark.parametrize(
+    "opaque", [zlib.crc32, numba.njit(lambda a: a.max()), scipy.ndimage.laplace, np.subtract.reduce]
+)
+def test_compiled_code_gets_real_arrays(opaque, device):
+    plan = check(lambda x: opaque(x * 2) + x, X, device=device)
+    assert [segment.kind for segment in plan.segments] == ["pointwise", "fallback", "pointwise"]
 
 
 def test_a_real_array_can_be_the_output():

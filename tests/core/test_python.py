@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import queue
 import random
 import types
 from typing import NamedTuple
@@ -252,6 +253,57 @@ def test_stored_results_are_real_arrays():
     assert_same([*history, state["y"], last, layer.weights], [X * 2, X * 2, X + 1, X - 1, normal(6) * 4])
 
 
+def test_other_objects_come_back_holding_real_arrays():
+    class Result:
+        __slots__ = ("parts",)
+
+        def __init__(self, y):
+            self.parts = [(y, 1), collections.OrderedDict(y=y + 1)]
+
+    recent = collections.deque(maxlen=2)
+
+    @fuse
+    def f(x):
+        recent.append(x * 3)
+        y = x * 2
+        return Result(y), types.SimpleNamespace(size=x.size, total=y.sum()), lambda: y
+
+    for _ in range(2):
+        result, summary, get = f(X)
+        got = [result.parts[0][0], result.parts[1]["y"], summary.size, summary.total, get(), recent[-1]]
+        assert_same(got, [X * 2, X * 2 + 1, X.size, (X * 2).sum(), X * 2, X * 3])
+
+
+def test_class_attributes_and_inherited_methods():
+    class Settings:
+        gain = 2.0
+
+        @staticmethod
+        def scaled(x):
+            return x * Settings.gain
+
+    class Child(Layer):
+        def activate(self, x):
+            return super().activate(x) + 1
+
+    assert_follows(fuse(lambda x: Settings.scaled(x)), [lambda: setattr(Settings, "gain", 3.0)], X)
+    check(Child(), X, kernels=2)
+
+
+def test_function_attributes_are_never_stale():
+    def scaled(x):
+        return x * getattr(scaled, "gain", 1)
+
+    f = fuse(scaled)
+    for gain in (2, 3, 4):
+        assert_same(f(X), scaled(X))
+        scaled.gain = gain
+
+
+def test_a_generator_runs_as_it_is():
+    assert_same(list(fuse(lambda x: (yield x * 2))(X)), [X * 2])
+
+
 def test_a_failed_call_loses_no_attribute():
     layer = Layer()
     with pytest.raises(ValueError, match="broadcast"):
@@ -260,10 +312,10 @@ def test_a_failed_call_loses_no_attribute():
 
 
 def test_a_proxy_that_escapes_says_so():
-    hidden = collections.deque()
-    fuse(lambda x: hidden.append(x * 2))(X)
+    hidden = queue.SimpleQueue()
+    fuse(lambda x: hidden.put(x * 2))(X)
     with pytest.raises(fusedsl.FusionError, match="kept after the call"):
-        hidden[0] + 1
+        hidden.get() + 1
 
 
 def test_side_effects_happen_once_in_each_call(capsys):

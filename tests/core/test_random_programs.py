@@ -4,6 +4,7 @@ They work on integers, whose wrapping arithmetic has one right answer in any ord
 is compared exactly. What they exercise is the graph: views, cuts, merges, writes and guards.
 """
 
+import itertools
 import os
 import random
 
@@ -12,6 +13,7 @@ import pytest
 from support.compare import check
 
 from fusedsl import fuse
+from fusedsl.graph.trees import leaves_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusedsl.FusionWarning")
 
@@ -100,6 +102,14 @@ def random_program(seed):
     return "\n    ".join(["def program(x, y, z, n):", *lines, f"return {', '.join(sorted(results))}"])
 
 
+def sharing(function, seed, scale, n):
+    """Which of the arguments and results share memory."""
+    args = list(random_arguments(seed, scale).values())
+    with np.errstate(all="ignore"):
+        arrays = args + leaves_of(function(*args, n))
+    return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]
+
+
 def run_program(seed, device):
     source, scope = random_program(seed), {"np": np}
     exec(source, scope)
@@ -119,6 +129,8 @@ def run_program(seed, device):
                     fused(**random_arguments(seed, scale), n=n)
         else:
             check(fused, *random_arguments(seed, scale).values(), n, device=device)
+            if device == "cpu":
+                assert sharing(fused, seed, scale, n) == sharing(scope["program"], seed, scale, n)
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
