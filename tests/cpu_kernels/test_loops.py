@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,6 +67,15 @@ def test_streamed_stores_align_themselves(length):
     schedule = LoopSchedule(1, unroll=2, stream=True)
     assert "nontemporal" in CpuBackend().kernels(sketch.nest, schedule)[0].source
     sketch.check([schedule])
+
+
+@pytest.mark.skipif(not runs_here(TARGETS["avx2"]), reason="needs AVX2")
+@pytest.mark.parametrize("name", ["padding_and_gather-float32", "strided_update_in_place-7-float32"])
+def test_gather_instructions_match_the_interpreter(name, monkeypatch):
+    monkeypatch.setattr("fusedsl.schedule.cpu.target.QUICK_GATHER_CPUS", ("haswell",))
+    sketch, target = CASES[name](), replace(TARGETS["avx2"], cpu="haswell")
+    assert "masked.gather" in CpuBackend(target).kernels(sketch.nest, LoopSchedule(0))[0].source
+    sketch.check(target=target)
 
 
 def test_offsets_are_64_bits_when_the_reach_needs_it():

@@ -1,6 +1,7 @@
 """Each primitive on each type, on special values, for every target that runs here."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from cpu_kernels.nests import TARGETS, Sketch, runs_here
 
 from fusedsl.codegen.cpu.elementary import FUNCTIONS
 from fusedsl.graph.primitives import BITS, COMPUTED, ELEMENTWISE, FLOATS, INTEGERS, ITEMSIZE
+from fusedsl.runtime.cpu.backend import CpuBackend
 from fusedsl.runtime.cpu.compiler import host_target
 from fusedsl.schedule.cpu.schedules import LoopSchedule
 
@@ -108,6 +110,27 @@ def test_bfloat16_rounds_to_nearest_even():
     half = sketch.op("cast", sketch.load(bits.ravel().view(np.float32)), dtype="bfloat16")
     sketch.store(sketch.op("cast", half, dtype="float32"))
     sketch.store(sketch.op("cast", sketch.load(np.arange(bits.size).astype(bfloat16)), dtype="float32"))
+    sketch.check(PLAIN)
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_halves_and_roundings_need_no_library(target):
+    sketch = Sketch([100])
+    single = sketch.op("cast", sketch.load(np.zeros(100, np.float16)), dtype="float32")
+    for x in (single, sketch.load(np.zeros(100))):
+        for op in ("floor", "ceil", "trunc", "rint", "sqrt"):
+            sketch.store(sketch.op("cast", sketch.op(op, x), dtype="float16"))
+    (kernel,) = CpuBackend(target).kernels(sketch.nest, PLAIN[0])
+    assert not re.search(r"\s(callq?|bl)\s", kernel.assembly())
+
+
+def test_long_division_of_small_numbers_is_exact():
+    numbers = np.random.default_rng(0).integers(-(2**31) + 1, 2**31, (2, 999))
+    numbers[1] = (numbers[1] >> np.arange(999) % 29) | 2
+    sketch = Sketch([999])
+    x, y = sketch.load(numbers[0]), sketch.load(np.where(numbers[1] == -1, 1, numbers[1]))
+    sketch.store(sketch.op("quotient", x, y))
+    sketch.store(sketch.op("modulo", x, y))
     sketch.check(PLAIN)
 
 

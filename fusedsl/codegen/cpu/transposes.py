@@ -9,9 +9,8 @@ from fusedsl.codegen.cpu.rows import task_range
 from fusedsl.codegen.cpu.scope import Scope
 from fusedsl.codegen.cpu.sweeps import compute_point
 from fusedsl.graph.primitives import ITEMSIZE
+from fusedsl.schedule.cpu.costs import MAX_SQUARE
 from fusedsl.schedule.cpu.work import TURNED_LINES
-
-MAX_SQUARE = 16
 
 
 def run_turned_tiles(root: Scope, tile_axis: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,7 +78,9 @@ class CpuBackend:
         return choose.refusal(nest, schedule)
 
     def kernels(self, nest: Nest, schedule: Schedule) -> Sequence[Kernel]:
-        return [CpuKernel(self._bind(nest, schedule))]
+        binding = self._bind(nest, schedule)
+        # The shared program may hold an equal body with another function's names.
+        return [CpuKernel(binding._replace(program=replace(binding.program, body=nest.body)))]
 
     def prepare(
         self, nest: Nest, schedule: Schedule, results: Sequence[Allocation], counts: CompileCounts

@@ -20,6 +20,8 @@ SCATTER_PER_LANE = 2.0
 SCAN_PER_LANE = 3.0
 MISS_PER_LINE = 8.0
 TURN_PER_VECTOR = 6.0
+TURN_PER_EDGE_ELEMENT = 3.0
+MAX_SQUARE = 16  # the side of the largest square of elements that is turned in registers
 MIN_NEIGHBOURS = 4
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
@@ -101,7 +103,9 @@ def neighbouring_loads(
     }
     runs: dict[int, tuple[int, ...]] = {}
     for place, at in sorted(strided.items()):
-        following = (place._replace(displacement=place.displacement + step) for step in range(min(lanes, 16)))
+        following = (
+            place._replace(displacement=place.displacement + step) for step in range(min(lanes, MAX_SQUARE))
+        )
         run = tuple(strided[neighbour] for neighbour in takewhile(strided.__contains__, following))
         run = run[: 1 << len(run).bit_length() - 1]
         if at not in runs and len(run) >= MIN_NEIGHBOURS:
@@ -188,7 +192,12 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
     steps = prod(extents[axis] for axis in axes.swept)
     if not way.across:
         lines = steps // extent
-        return rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
+        cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
+        if way.tile_axis is not None:
+            side, height = min(lanes, MAX_SQUARE), extents[way.tile_axis]
+            in_squares = (1 - height % side / height) * (1 - extent % side / extent)
+            cycles += rows * extent * (1 - in_squares) * TURN_PER_EDGE_ELEMENT
+        return cycles
     cycles = way.hoisted + steps * way.step
     if pointwise:
         cycles = -(-steps // TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)

@@ -23,7 +23,6 @@ from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import (
     PARALLEL_TASKS,
     TURNED_LINE_BYTES,
-    TURNED_LINES,
     Work,
     ceil_div,
     divide_work,
@@ -281,7 +280,7 @@ def _counts_up(nest: Nest, axes: Axes, at: int) -> bool:
 
 def _entries(program: Program, work: Work, array: Array) -> int:
     if isinstance(program.schedule, TransposeSchedule):
-        return TURNED_LINES * program.turned_pitch
+        return work.steps * program.turned_pitch
     return {
         "total": work.chunks * work.slots,
         "result": work.slots,

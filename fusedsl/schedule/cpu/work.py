@@ -55,7 +55,7 @@ class Work(NamedTuple):
     tiles: int  # along the vector axis
     piece: int = 1
     pieces: int = 1  # in one line
-    steps: int = 1
+    steps: int = 1  # in one row; for a turned tile, its lines
     block: int = 1
     chunk: int = 1
     chunks: int = 1
@@ -103,7 +103,7 @@ def divide_work(
         tile, lines = even_size(extent, TURNED_LINE_BYTES // itemsize, wide), extents[schedule.tile_axis]
         tiles = ceil_div(extent, tile)
         units = rows // lines * ceil_div(lines, TURNED_LINES) * tiles
-        return Work(units, *_share(units, tasks), tile, tiles)
+        return Work(units, *_share(units, tasks), tile, tiles, steps=min(lines, TURNED_LINES))
 
     points = prod(extents[axis] for axis in axes.swept)
     if axes.neighbour is not None:
