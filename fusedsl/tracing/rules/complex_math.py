@@ -179,6 +179,7 @@ def _sign(z: Term) -> Term:
 
 
 _WHOLE_POWERS = 100  # below this, NumPy multiplies, so that (1j) ** n is exact
+_SHORT_POWERS = 3  # the others start from 1 + 0j, which shows in zeros and infinities
 
 
 def _at_zero(z: Term, exponent: Term, power: Term) -> Term:
@@ -192,7 +193,7 @@ def _power(z: Term, exponent: Term) -> Term:
     count = is_whole.where(abs(times), 0).cast(INT32)
     product, square = z.like(1), z
     for bit in range(_WHOLE_POWERS.bit_length()):
-        started = (count & ((1 << bit) - 1)).differs(0)
+        started = (count & ((1 << bit) - 1)).differs(0) | (times < 0) | (times > _SHORT_POWERS)
         product = (
             (count & (1 << bit)).differs(0).where(started.where(_multiply(product, square), square), product)
         )
@@ -207,7 +208,8 @@ def constant_power(z: Term, exponent: float) -> Term:
         return short_cuts[exponent](z)  # type: ignore[no-any-return]
     if exponent != int(exponent) or abs(exponent) >= _WHOLE_POWERS:
         return _at_zero(z, z.like(exponent), _exp(_scaled(_log(z), exponent)))
-    product, square, rest = None, z, abs(int(exponent))
+    product = None if 0 <= exponent <= _SHORT_POWERS else z.like(1)
+    square, rest = z, abs(int(exponent))
     while rest:
         if rest & 1:
             product = square if product is None else _multiply(product, square)

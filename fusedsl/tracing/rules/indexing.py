@@ -188,6 +188,8 @@ def getitem(array: Any, key: Any) -> Any:
         and view.ndim > len(arrays)
     ):
         raise NotFusable("it is a view at a place that depends on the data")
+    if any(extent == 0 for axis, extent in enumerate(view.shape) if axis not in axes):
+        raise NotFusable("versions of NumPy differ on checking the indices of an empty result")
     indices = [in_bounds(entry, view.shape[axis]) for entry, axis in zip(arrays, axes, strict=True)]
     result = gather(np.moveaxis(view, axes, range(len(axes))), indices)
     # The gathered axes stay in place if nothing comes between the arrays and integers of the key.

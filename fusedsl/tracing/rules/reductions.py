@@ -47,8 +47,8 @@ class Reducing:
         self.length = math.prod(self.array.shape[axis] for axis in self.axes)
         self.mask = None
         if where is not True:
-            if as_array(where).dtype != BOOL:
-                raise NotFusable("its `where` is not boolean")
+            if as_array(where).dtype != BOOL or np.ndim(where) > rank:
+                raise NotFusable("its `where` is not boolean, or has too many axes")
             self.mask = stretched(read(as_array(where)), self.array._shape)
 
     def fold(self, op: str, term: Term, filler: Any = 0) -> Term:

@@ -32,6 +32,7 @@ from fusedsl.tracing.terms import Term, broadcast_shapes
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _BY_KIND = {"b": real_math.BOOLEAN, "i": real_math.INTEGER, "u": real_math.INTEGER, "c": complex_math.COMPLEX}
 NAMES = frozenset(real_math.LOGICAL).union(real_math.FLOAT, *_BY_KIND.values())
+COMPLEX_NAMES = frozenset(real_math.LOGICAL).union(complex_math.COMPLEX)
 
 
 def has_rule(ufunc: np.ufunc) -> bool:

@@ -1,0 +1,177 @@
+"""Writes docs/ops.md from the rule table. Run it after adding a rule: python tools/op_table.py"""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusedsl.tracing import methods
+from fusedsl.tracing.rules import real_math, reductions, ufuncs
+from fusedsl.tracing.rules.differences import MAX_TAPS
+from fusedsl.tracing.rules.joining import MAX_PIECES
+from fusedsl.tracing.rules.table import LIBRARY_FUNCTIONS, RULES
+
+PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+
+# The page must be the same whichever NumPy writes it.
+SINCE_NUMPY_2_1 = {"reductions": ("cumulative_sum", "cumulative_prod"), "joining": ("unstack",)}
+
+HEADINGS = {
+    "compositions": "Elementwise",
+    "reductions": "Reductions and scans",
+    "statistics": "Statistics and norms",
+    "products": "Products",
+    "differences": "Differences and filters",
+    "searching": "Look-ups in sorted tables",
+    "creation": "Creation",
+    "shapes": "Views, copies and questions",
+    "joining": "Joining, splitting and repeating",
+    "indexing": "Gathers",
+    "assignment": "Assignment",
+}
+
+TEMPLATE = """\
+# What fuses
+
+`tools/op_table.py` writes this page from the rule table.
+
+Any NumPy call works under `@fuse`, in one of three ways. `f.plan(...)` shows which.
+
+| Way | What happens |
+|---|---|
+| Fused | The call becomes part of a kernel. |
+| Library call | NumPy or a GPU library runs it between kernels. Its result's shape is known, so later calls can skip the Python body. |
+| Graph break | What was recorded runs, NumPy runs the call, and tracing goes on. This is the way of every call that is not listed here. |
+
+The fused types are bool, all integers, float16, float32, float64, complex64, complex128 and
+`ml_dtypes.bfloat16`.
+
+## Ufuncs
+
+They take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and so does `.outer`.
+
+{ufuncs}
+
+From `scipy.special`, for real numbers: {scipy}.
+
+These break the graph on complex numbers: {not_complex}.
+
+| Method | Fused for |
+|---|---|
+| `.reduce` | {reducing}; the bitwise ones on booleans only |
+| `.accumulate` | {accumulating} |
+
+## Functions
+
+| Kind | Names in `numpy` |
+|---|---|
+{functions}
+
+Array methods and properties follow the functions of the same name: {methods}.
+
+## Indexing
+
+| Form | Way |
+|---|---|
+| Slices, integers, `None` and `...`, read or assigned | Fused; a read is a view |
+| `x[indices]`, `x[i, j]`, `x[np.argmax(y)]` | Fused; a bad index raises `IndexError` and reads nothing outside the array |
+| `x[mask] = scalar`, `x[mask] = f(y[mask])`, `x[mask].sum()` | Fused |
+| `x[np.arange(n), columns] = values`, `x[np.argmax(y)] = value` | Fused |
+| Other assignments through index arrays, and `ufunc.at` | Library call |
+| Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data |
+| `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
+
+## Library calls
+
+{library}
+
+`dot`, `inner` and `matmul` of two vectors fuse.
+
+## Uses that do not fuse
+
+| Function | Use | Way |
+|---|---|---|
+| `einsum` | No one operand, nor the result, has every axis, as in `"ij,jk->ik"` | Library call |
+| `convolve`, `correlate` | A second argument of more than {taps} elements, or longer than the first | Library call |
+| `concatenate`, `stack` | More than {pieces} arrays | Graph break |
+| `pad` | Modes other than constant, edge, wrap, reflect and symmetric | Graph break |
+| `piecewise` | Functions as pieces | Graph break |
+| `repeat` | Counts that depend on an argument array | Graph break |
+| `insert`, `delete` | More than one place | Graph break |
+| `linalg.norm` | Matrix norms that need singular values | Graph break |
+| `prod`, `min`, `max`, `argmin`, `argmax`, `cumprod`, `clip` | Complex numbers | Graph break |
+| `view` | Another dtype | Graph break |
+| Functions that are no ufuncs | An `out=` of another type or shape than the result | Graph break |
+
+## Where single operations differ from NumPy
+
+| Operation | Difference |
+|---|---|
+| Complex multiplication | Each product is rounded. NumPy contracts them on some processors, so last bits, and results that overflow, can differ. |
+| Complex functions | Errors count against the larger part. In a power, they grow with `abs(exponent * log(base))`, as NumPy's do. A zero or an infinity beside a NaN may have the other sign. |
+| `x ** 0.5`, `np.power(x, 0.5)` | A literal 0.5 is a square root, so `-inf` gives NaN and `-0.0` stays. NumPy does that for arrays under `**`, but not for its scalars, nor in each version's `np.power`. |
+| Float to integer casts | For NaN and values out of range, NumPy's result depends on the processor, and ours may be another. |
+| `maximum`, `minimum`, `fmax`, `fmin` | Between `0.0` and `-0.0`, either may win. |
+| `searchsorted`, `interp` | On a table that is not sorted, the results mean nothing, and are not NumPy's. |
+| Gathers, `einsum` | The result is in C order where NumPy may choose another. |
+| Errors that data decide | They are raised when the kernels run, so an error that shapes decide on a later line comes first. |
+"""  # noqa: E501
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(set(names)))
+
+
+def paragraph(names: Iterable[str]) -> str:
+    return textwrap.fill(listing(names), 100)
+
+
+def public_names(function: Any) -> list[str]:
+    """Its paths below `numpy`. Methods and operators have none."""
+    homes = {"": np, "linalg.": np.linalg, "fft.": np.fft, "lib.stride_tricks.": np.lib.stride_tricks}
+    name = function.__name__
+    return [path + name for path, home in homes.items() if getattr(home, name, None) is function]
+
+
+def module_of(rule: Any) -> str:
+    return str(getattr(rule, "func", rule).__module__).rpartition(".")[2]
+
+
+def render() -> str:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for function, rule in RULES.items():
+        groups["library" if function in LIBRARY_FUNCTIONS else module_of(rule)] += public_names(function)
+    for module, names in SINCE_NUMPY_2_1.items():
+        groups[module] += names
+    if unlisted := set(groups) - {*HEADINGS, "library"}:
+        raise LookupError(f"no heading for the rules in {sorted(unlisted)}")
+    in_numpy = ufuncs.NAMES - set(real_math.SCIPY_NAMES)
+    takes_complex = {name for name in in_numpy if any(t[0] == "D" for t in getattr(np, name).types)}
+    return TEMPLATE.format(
+        ufuncs=paragraph(in_numpy),
+        scipy=listing(real_math.SCIPY_NAMES),
+        not_complex=listing(takes_complex - ufuncs.COMPLEX_NAMES),
+        reducing=listing(ufunc.__name__ for ufunc in reductions.REDUCING_UFUNCS),
+        accumulating=listing(ufunc.__name__ for ufunc in reductions.ACCUMULATING_UFUNCS),
+        functions="\n".join(
+            f"| {heading} | {listing(groups[module])} |" for module, heading in HEADINGS.items()
+        ),
+        methods=listing(name for name in (*methods.METHODS, *methods.PROPERTIES) if _has_rule(name)),
+        library=paragraph(groups["library"]),
+        taps=MAX_TAPS,
+        pieces=MAX_PIECES,
+    )
+
+
+def _has_rule(method: str) -> bool:
+    function = getattr(methods, method, None) or getattr(np, method, None)
+    return method in methods.PROPERTIES or function in RULES or isinstance(function, np.ufunc)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
