@@ -15,7 +15,6 @@ from fusedsl.plan import Origin, Segment, short_location
 from fusedsl.schedule.steps import KernelStep, Operand, memories_read
 
 MAX_BOXES = 20  # of ops in one segment; past this, runs of ops share a box
-RUNS = 8
 MAX_ARRAYS = 8  # that a segment is shown to read, and again to write
 # NumPy reads x for its mean, then writes x - mean, squares that in place and sums it.
 _NUMPY_SWEEPS = {"var": 6, "std": 6}
@@ -202,10 +201,10 @@ def _box_of(op: Operation) -> Box:
     return Box("op", op.name, hint=f"op {op.index}: {op.name}, {short_location(op.location)}", ops=(op,))
 
 
-def condensed(boxes: Sequence[Box]) -> dict[Box, Box]:
+def condensed(boxes: Sequence[Box], runs: int) -> dict[Box, Box]:
     """For each box, the one to draw. Long segments show runs of ops, and crowds of arrays, as one."""
     reads, ops, writes = ([box for box in boxes if box.role == role] for role in ("read", "op", "write"))
-    groups = [*_crowded(reads), *_runs(ops), *_crowded(writes)]
+    groups = [*_crowded(reads), *_runs(ops, runs), *_crowded(writes)]
     drawn = {box: merged for group in groups for merged in [_merged(group)] for box in group}
     for group in groups:
         merged = drawn[group[0]]
@@ -219,14 +218,14 @@ def _crowded(arrays: list[Box]) -> list[list[Box]]:
     return [[box] for box in arrays[:apart]] + [arrays[apart:]] * (apart < len(arrays))
 
 
-def _runs(ops: list[Box]) -> list[list[Box]]:
+def _runs(ops: list[Box], runs: int) -> list[list[Box]]:
     """Runs are consecutive in the trace, so merging them can make no cycle."""
     if len(ops) <= MAX_BOXES:
         return [[box] for box in ops]
     lines = [list(run) for _, run in groupby(ops, key=lambda box: box.ops[0].location)]
-    if RUNS // 2 <= len(lines) <= MAX_BOXES:
+    if runs // 2 <= len(lines) <= 2 * runs:
         return lines
-    length = ceil(len(ops) / RUNS)
+    length = ceil(len(ops) / runs)
     return [ops[start : start + length] for start in range(0, len(ops), length)]
 
 

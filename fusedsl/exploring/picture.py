@@ -31,6 +31,7 @@ FALLBACK_COLOUR = "#e8890c"
 MAX_BANDS = 40
 _WORDS_WIDTH, _WORDS_PER_LINE, _CODE_PER_LINE, _LINE = 290, 42, 40, 16
 _MARGIN, _CUT_HEIGHT, _MIN_GRAPH_WIDTH = 14, 22, 300
+_RUNS, _MAX_GRAPH_WIDTH = (8, 4, 2, 1), 800
 _MONOSPACED = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _PROSE = 'font-family="system-ui,sans-serif"'
 
@@ -65,14 +66,13 @@ def source_line(location: str) -> str:
 def plan_svg(plan: Plan, flows: Sequence[Flow] | None = None, *, standalone: bool = False) -> str:
     """A `standalone` picture has no page to take its colours from, and brings its own."""
     segments = plan.segments[:MAX_BANDS]
-    drawings = [condensed(flow.boxes) for flow in (flows or flows_of(plan.segments))[:MAX_BANDS]]
-    layouts = [lay_out(list(dict.fromkeys(drawn.values()))) for drawn in drawings]
-    room = max([_MIN_GRAPH_WIDTH, *(layout.width for layout in layouts)])
+    graphs = [_fitted(flow) for flow in (flows or flows_of(plan.segments))[:MAX_BANDS]]
+    room = max([_MIN_GRAPH_WIDTH, *(layout.width for layout, _ in graphs)])
     width = _WORDS_WIDTH + room + 2 * _MARGIN
     colours = [colour_of(*pair) for pair in enumerate(segments)]
     bands: list[_Band] = []
     parts, top = [], 1.0
-    for index, (segment, layout, drawn) in enumerate(zip(segments, layouts, drawings, strict=True)):
+    for index, (segment, (layout, drawn)) in enumerate(zip(segments, graphs, strict=True)):
         if index:
             parts.append(_cut_line(top - _CUT_HEIGHT / 2, width))
         words, words_height = _words(index, segment, top)
@@ -93,13 +93,25 @@ def plan_svg(plan: Plan, flows: Sequence[Flow] | None = None, *, standalone: boo
     frame = f'x="{-pad}" y="{-pad}" width="{width + 2 * pad:.0f}" height="{height + 2 * pad:.0f}"'
     if standalone:
         parts.insert(0, f'<rect {frame} rx="8" fill="#fff"/>')
-    look = 'color="#1f2328"' if standalone else 'style="max-width:100%;height:auto;min-width:620px"'
+    # It shrinks to fit a narrow page only while it stays legible, and then scrolls.
+    on_a_page = f'style="max-width:100%;height:auto;min-width:{0.8 * width:.0f}px"'
+    look = 'color="#1f2328"' if standalone else on_a_page
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" aria-label="The plan of {as_text(plan.name)}" '
         f'width="{width + 2 * pad:.0f}" height="{height + 2 * pad:.0f}" '
         f'viewBox="{-pad} {-pad} {width + 2 * pad:.0f} {height + 2 * pad:.0f}" {look} '
         f'font-family="{_MONOSPACED}" font-size="12" fill="currentColor">\n' + "\n".join(parts) + "\n</svg>\n"
     )
+
+
+def _fitted(flow: Flow) -> tuple[Layout, dict[Box, Box]]:
+    """Independent runs of ops lie side by side, so a wide segment is drawn with fewer, longer ones."""
+    for runs in _RUNS:
+        drawn = condensed(flow.boxes, runs)
+        layout = lay_out(list(dict.fromkeys(drawn.values())))
+        if layout.width <= _MAX_GRAPH_WIDTH:
+            break
+    return layout, drawn
 
 
 def _text(x: float, y: float, text: str, attributes: str = "") -> str:
@@ -159,10 +171,19 @@ def _graph(bands: Sequence[_Band], colours: Sequence[str]) -> list[str]:
             written = before.drawn[box.source[1]]
             origin = before.spot(written)
             # Only where the line would cross no box. Elsewhere the name and colour say enough.
-            if before.layout.spots[written].bottom == before.layout.height and spot.top == band.top:
-                bend = spot.top - _CUT_HEIGHT - _MARGIN
-                parts.append(_edge([Spot(origin.x, origin.bottom, bend)], spot, 'stroke-dasharray="4 3"'))
+            leaving = Spot(origin.x, origin.bottom, band.top - _CUT_HEIGHT - _MARGIN)
+            arriving = Spot(spot.x, band.top - 4, spot.top - 4)
+            if _is_clear(before, leaving) and _is_clear(band, arriving):
+                parts.append(_edge([leaving, arriving], spot, 'stroke-dasharray="4 3"'))
     return parts
+
+
+def _is_clear(band: _Band, line: Spot) -> bool:
+    spots = ((band.spot(box), width_of(box) / 2) for box in band.layout.spots)
+    return not any(
+        abs(spot.x - line.x) < half and spot.top < line.bottom and line.top < spot.bottom
+        for spot, half in spots
+    )
 
 
 def _edge(stretches: Sequence[Spot], end: Spot, attributes: str = "") -> str:

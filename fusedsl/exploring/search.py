@@ -75,11 +75,14 @@ def _candidates(index: int, step: Scheduled) -> Iterable[Schedule]:
     from fusedsl.exploring.extra import optional
 
     schedules = list(dict.fromkeys([step.schedule, *step.backend.candidates(step.nest)]))
-    if (bars := optional("tqdm.auto")) is None:
+    if (bars := optional("rich.progress")) is None:
         return schedules
-    # `disable=None` draws nothing into a log file.
-    bar: Iterable[Schedule] = bars.tqdm(
-        schedules, f"segment {index}", unit="schedule", leave=False, disable=None
+    console = optional("rich.console").Console(stderr=True)
+    if not console.is_terminal and not console.is_jupyter:
+        return schedules
+    # With no refreshing thread, the bar takes no time from the kernels.
+    bar: Iterable[Schedule] = bars.track(
+        schedules, f"segment {index}", console=console, transient=True, auto_refresh=False
     )
     return bar
 

@@ -42,6 +42,17 @@ def test_it_changes_no_argument_and_follows_graph_breaks():
     check(update, x, by=1.0, options={"schedule": found.best})
 
 
+def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(monkeypatch, capsys):
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+    explore(centred, normal(37, 130))
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    explore(centred, normal(37, 130))
+    assert "segment 0" in capsys.readouterr().err
+
+
 def test_cpu_specs_stand_for_arrays():
     found = explore(centred, fusedsl.spec((37, 130), "float32"))
     assert all(row.seconds and row.agrees for row in found)
@@ -88,6 +99,6 @@ def test_a_function_with_no_kernel_has_nothing_to_explore():
 
 
 def test_importing_fusedsl_loads_no_notebook_library():
-    heavy = {"matplotlib", "pandas", "ipywidgets", "tqdm", "pygments", "fast_sugiyama", "IPython"}
+    heavy = {"matplotlib", "pandas", "ipywidgets", "rich", "pygments", "fast_sugiyama", "IPython"}
     script = f"import sys, fusedsl; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

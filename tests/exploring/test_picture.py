@@ -80,6 +80,11 @@ def test_two_hundred_ops_fit_on_a_screen():
     assert "ops 175 to 199" in texts(plan)
 
 
+def test_independent_ops_do_not_make_it_wide():
+    plan = fuse(lambda xs: [x * x + x for x in xs]).plan([on_gpu(8, 8) for _ in range(30)])
+    assert float(ElementTree.fromstring(plan.to_svg()).get("width")) < 1200
+
+
 def test_bytes_against_numpy():
     x, y = (on_gpu(1024, 256, dtype="float32") for _ in range(2))
     page = fuse(lambda x, y: x * y + x).plan(x, y)._repr_html_()
