@@ -31,6 +31,7 @@ class Running:
     def __init__(self, options: Options, caches: Caches) -> None:
         self.options, self.caches, self.literals = options, caches, caches.literals
         self.fastmath, self.keeps_calls = options.controls.fastmath, options.controls.can_exclude
+        self.warned_about = caches.counts.warned_about
         self.segment_count = 0  # so far in this call: `schedule=` counts across graph breaks
         self.arch: str | None = None
 

@@ -27,10 +27,15 @@ class Panel:
             description="candidate",
             layout={"width": "auto", "max_width": "720px"},
         )
-        self.assembly = ipywidgets.Checkbox(description="assembly" if segment.device == "cpu" else "PTX")
+        self.assembly = ipywidgets.Checkbox(
+            description="show assembly" if segment.device == "cpu" else "show PTX"
+        )
         self.view = ipywidgets.HTML()
         self._controls = ipywidgets.HBox(layout={"flex_flow": "row wrap"})
-        self.widget = ipywidgets.VBox([self.candidate, self._controls, self.assembly, self.view])
+        self._switches = ipywidgets.HBox(layout={"flex_flow": "row wrap", "margin": "0 0 0 88px"})
+        self.widget = ipywidgets.VBox(
+            [self.candidate, self._controls, self._switches, self.assembly, self.view]
+        )
         self.candidate.observe(lambda change: self._start_from(change["new"]), "value")
         self.assembly.observe(self._redraw, "value")
         self._start_from(self.schedule)
@@ -44,7 +49,8 @@ class Panel:
         }
         for control in self.fields.values():
             control.observe(self._redraw, "value")
-        self._controls.children = list(self.fields.values())
+        self._controls.children = [each for name, each in self.fields.items() if types[name] is not bool]
+        self._switches.children = [each for name, each in self.fields.items() if types[name] is bool]
         self._redraw()
 
     def _redraw(self, _change: Any = None) -> None:
