@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cuda_cases import CASES
+from support.cuda_cases import CASES, statistics
 from support.cuda_nests import NestBuilder
 
 import fusedsl
@@ -63,6 +63,12 @@ def test_a_streamed_softmax_reads_its_row_twice(dtype):
 def test_column_statistics_put_neighbouring_threads_on_neighbouring_columns():
     schedule = plan(lambda x: (x.mean(0), x.var(0)), (1 << 16, 256)).segments[0].schedule
     assert (schedule.outer, schedule.vector, schedule.split) == (True, 4, True)
+
+
+@pytest.mark.parametrize("shape", [(3000, 1000), (50_000, 64), (700_000, 3)])
+def test_split_columns_give_every_multiprocessor_a_block(shape):
+    nest = statistics(shape, (0,), make_input=lambda _: np.empty(shape, np.float32)).nest()
+    assert launches(nest, choose(nest, H100), H100).launches[0].grid[0] >= H100.multiprocessors
 
 
 def test_rows_and_columns_share_one_pass():

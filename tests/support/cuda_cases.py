@@ -140,6 +140,7 @@ CASES = {
     "padded and gathered": partial(padded_and_gathered, (7, 100)),
     "transpose": partial(transposed, (36, 44)),
     "transpose of odd batches": partial(transposed, (2, 17, 35), "int16"),
+    "transpose of halves": partial(transposed, (40, 24), "float16"),
     "transpose of doubles": partial(transposed, (18, 34), "float64"),
     "tiny rows": partial(statistics, (50, 3), (1,)),
     "rows of small integers": partial(statistics, (9, 48), (1,), "int8"),

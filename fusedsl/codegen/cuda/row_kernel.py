@@ -13,8 +13,8 @@ from fusedsl.codegen.cuda.walk import Walk
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.facts import ADDRESSED, ancestors
 from fusedsl.schedule.cuda.passes import Pass
-from fusedsl.schedule.cuda.rows import exchange_bytes
 from fusedsl.schedule.cuda.schedules import RowSchedule
+from fusedsl.schedule.cuda.shared_memory import exchange_bytes
 
 
 class RowKernel:

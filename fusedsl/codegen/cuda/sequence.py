@@ -14,7 +14,7 @@ from fusedsl.schedule.cuda.device import DeviceProperties
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.pointwise import as_rows, pointwise_axes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
-from fusedsl.schedule.cuda.rows import column_blocks, merge_schedule, part_count
+from fusedsl.schedule.cuda.rows import column_blocks, merge_schedule, part_span
 from fusedsl.schedule.cuda.schedules import CudaSchedule, PointwiseSchedule, RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, ceil_div, row_axes, varying_accesses
 from fusedsl.schedule.nest import Access, Geometry, Nest
@@ -63,8 +63,7 @@ class _Sequence:
         body, geometry = nest
         axes = row_axes(geometry)
         rows, length = geometry.rows, geometry.row_length
-        tiles = ceil_div(length, schedule.tile_length)
-        span = ceil_div(tiles, part_count(rows, length, schedule, self.device)) * schedule.tile_length
+        span = part_span(rows, length, schedule, self.device)
         count = ceil_div(length, span)
         cut = (
             stages.split_scans(body)

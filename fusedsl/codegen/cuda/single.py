@@ -18,8 +18,9 @@ from fusedsl.codegen.cuda.transpose_kernel import TransposeKernel
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.facts import BODIES_REMEMBERED, facts_of
 from fusedsl.schedule.cuda.pointwise import transpose_shared_bytes, transposed_axes
-from fusedsl.schedule.cuda.rows import cache_slots, cached_loads, exchange_bytes, sure_steps
+from fusedsl.schedule.cuda.rows import sure_steps
 from fusedsl.schedule.cuda.schedules import RowSchedule, TransposeSchedule
+from fusedsl.schedule.cuda.shared_memory import cache_slots, cached_loads, exchange_bytes
 from fusedsl.schedule.cuda.survey import Axes, ceil_div
 from fusedsl.schedule.nest import Body, Nest
 

@@ -20,7 +20,7 @@ from fusedsl.graph.primitives import SCANS
 from fusedsl.schedule.cuda.facts import ancestors, per_body
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import Rewriter
-from fusedsl.schedule.cuda.rows import state_dtypes
+from fusedsl.schedule.cuda.shared_memory import state_dtypes
 from fusedsl.schedule.nest import Body, Buffer, Store, Value
 
 

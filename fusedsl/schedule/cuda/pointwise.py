@@ -28,6 +28,7 @@ MAX_STEPS = 4
 MAX_UNROLLED_COST = 512  # instructions in a thread's tile; beyond this, arithmetic hides the loads
 MIN_ROW_FILL = 0.75  # the share of a team's tiles that rows must fill, or the nest is walked flat
 LINE_BYTES = 128
+MAX_TRANSPOSED_VECTOR = 8  # at which a block's threads take one vector each
 MIN_TRANSPOSED_EXTENT = 16  # a shorter axis would leave most of each tile empty
 
 
@@ -109,9 +110,8 @@ def choose_transpose(nest: Nest, device: DeviceProperties) -> TransposeSchedule 
     if min(geometry.extents[down], geometry.extents[last]) < MIN_TRANSPOSED_EXTENT:
         return None
     direct = [item for item in bulk if item not in crossing]
-    vector = min(
-        4, best_vector(geometry, crossing, (down,), False), best_vector(geometry, direct, (last,), False)
-    )
+    sides = best_vector(geometry, crossing, (down,), False), best_vector(geometry, direct, (last,), False)
+    vector = min(*sides, MAX_TRANSPOSED_VECTOR)
     # Vectors of 8-byte elements reach all banks only from a tile that is one line wide.
     doubles = vector > 1 and any(item.itemsize == 8 for item in crossing)
     schedule = TransposeSchedule(THREADS if vector > 1 else 256, LINE_BYTES // (8 if doubles else 4), vector)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.device import WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import RowSchedule
+from fusedsl.schedule.cuda.shared_memory import cached_loads, shared_bytes
 from fusedsl.schedule.cuda.survey import (
     best_vector,
     bulk_traffic,
@@ -21,11 +21,12 @@ from fusedsl.schedule.cuda.survey import (
     varying_accesses,
     vector_refusal,
 )
-from fusedsl.schedule.nest import Body, Nest
+from fusedsl.schedule.nest import Nest
 
 LINE_BYTES = 128  # neighbouring threads should cover at least this much
 SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
 BUSY_THREADS = 512  # per multiprocessor: with 64 bytes in flight each, enough to hide latency
+MIN_BUSY_SHARE = 0.95  # of the multiprocessors, below which splitting beats holding rows on chip
 SPLIT_THREADS = 1024  # per multiprocessor, that splitting rows aims for
 
 HELD_STEPS = (1, 2, 3, 4, 6, 8, 12, 16)  # few, so that rows of similar length share a kernel
@@ -43,11 +44,13 @@ MIN_ROWS_PER_COLUMN_PART = 8  # so that partial column sums add little traffic
 COLUMN_WAVES = 2
 
 
-def part_count(rows: int, row_length: int, schedule: RowSchedule, device: DeviceProperties) -> int:
-    """How many blocks should share a row."""
-    wanted = device.multiprocessors * SPLIT_THREADS // schedule.threads
-    possible = row_length // (schedule.tile_length * MIN_TILES_PER_PART)
-    return clamp(min(wanted // ceil_div(rows, schedule.rows_per_block), possible), 1, MAX_PARTS)
+def part_span(rows: int, row_length: int, schedule: RowSchedule, device: DeviceProperties) -> int:
+    """The elements of a split row that go to one block: whole tiles."""
+    row_blocks, tiles = ceil_div(rows, schedule.rows_per_block), ceil_div(row_length, schedule.tile_length)
+    most = clamp(device.multiprocessors * SPLIT_THREADS // schedule.threads // row_blocks, 1, MAX_PARTS)
+    # Short parts are wasteful, but less so than idle multiprocessors.
+    shortest = clamp(tiles // ceil_div(device.multiprocessors, row_blocks), 1, MIN_TILES_PER_PART)
+    return max(ceil_div(tiles, most), shortest) * schedule.tile_length
 
 
 def column_blocks(rows: int, schedule: RowSchedule, device: DeviceProperties) -> int:
@@ -72,54 +75,6 @@ def merge_schedule(rows: int, scanning: bool) -> RowSchedule:
         return RowSchedule(BLOCK, BLOCK if rows < WARP else 1, 1, 4, outer=rows >= WARP)
     width = 1 if rows < 8 else 8 if rows < 2048 else WARP
     return RowSchedule(BLOCK, BLOCK // width, 1, 4, outer=width > 1)
-
-
-def cached_loads(nest: Nest) -> tuple[int, ...]:
-    """The loads to keep in shared memory: those read again, unless all rows share them in cache.
-
-    They are positions in the body as `with_algorithms` has left it, which is the one in `nest`.
-    """
-    body, (across, along) = nest.body, row_axes(nest.geometry)
-    plan, own = plan_passes(body, varying_accesses(nest, along)), varying_accesses(nest, across)
-    loads = [at for each in plan.passes for at in each.loads if not own or body.values[at].attr in own]
-    return tuple(sorted({at for at in loads if loads.count(at) > 1}))
-
-
-def exchange_bytes(body: Body, schedule: RowSchedule) -> int:
-    """Shared memory through which the warps of a team merge their states."""
-    warps = schedule.threads // WARP
-    teams = schedule.threads // schedule.team
-    if not schedule.outer:
-        slots = warps * (schedule.steps if body.scans else 1) if schedule.team > WARP else 0
-    else:
-        groups = min(schedule.team, warps)
-        slots = groups * teams * schedule.vector if groups > 1 else 0
-    dtypes = [dtype for at in body.reductions + body.scans for dtype in state_dtypes(body, at)]
-    return sum(ceil_div(slots * ITEMSIZE[dtype], 16) * 16 for dtype in dtypes)
-
-
-def state_dtypes(body: Body, at: int) -> tuple[str, ...]:
-    value = body.values[at]
-    if value.op in ("argmin", "argmax"):
-        return tuple(body.values[arg].dtype for arg in value.args)
-    if value.op == "squared_deviations":
-        return (value.dtype,) * 4
-    return (value.dtype,) * (2 if value.attr in ("exp", "merge exp") else 1)
-
-
-def cache_slots(row_length: int, schedule: RowSchedule) -> int:
-    """The elements of each array of a block that holds its rows in shared memory."""
-    per_step = schedule.tile_length // schedule.steps
-    return ceil_div(row_length, per_step) * schedule.threads * schedule.vector
-
-
-def shared_bytes(nest: Nest, schedule: RowSchedule) -> int:
-    body = with_algorithms(nest.body, schedule.storage == "registers")
-    total = exchange_bytes(body, schedule)
-    if schedule.storage == "shared":
-        itemsizes = sum(ITEMSIZE[body.values[at].dtype] for at in cached_loads(Nest(body, nest.geometry)))
-        total += itemsizes * cache_slots(nest.geometry.row_length, schedule)
-    return total
 
 
 class RowScheduler:
@@ -156,23 +111,22 @@ class RowScheduler:
         self.line = min(LINE_BYTES // (itemsize * self.vector), WARP)  # threads that cover one
 
     def choose(self) -> RowSchedule:
-        streamed = self.streamed()
         if self.nest.body.scans:
-            return streamed
+            return self.streamed()
         revisits = self.facts.passes > 1 or self.facts.has_columns
-        held = self.held(EASY_WORDS, BLOCK if revisits else SMALL_BLOCK)
-        if held is None and self.facts.has_columns:  # two such blocks still fit a multiprocessor
-            held = self.held(COLUMN_WORDS, BLOCK)
-        if held is None and revisits:
-            held = self.held(MAX_WORDS, LARGE_BLOCK)
+        on_chip = self.held(EASY_WORDS, BLOCK if revisits else SMALL_BLOCK)
+        if on_chip is None and self.facts.has_columns:  # two such blocks still fit a multiprocessor
+            on_chip = self.held(COLUMN_WORDS, BLOCK)
+        if on_chip is None and revisits:
+            on_chip = self.held(MAX_WORDS, LARGE_BLOCK) or self.cached()
+        if on_chip is not None and (self.facts.has_columns or self._fills_chip(on_chip)):
+            return on_chip
         # A few blocks cannot draw the whole bandwidth, however seldom they read.
-        if held is not None and (not streamed.split or self._fills_chip(held) or self.facts.has_columns):
-            return held
-        cached = self.cached() if self.facts.passes > 1 else None
-        return cached if cached is not None and (not streamed.split or self._fills_chip(cached)) else streamed
+        streamed = self.streamed()
+        return streamed if on_chip is None or streamed.split else on_chip
 
     def _fills_chip(self, schedule: RowSchedule) -> bool:
-        return 2 * ceil_div(self.rows, schedule.rows_per_block) >= self.device.multiprocessors
+        return ceil_div(self.rows, schedule.rows_per_block) >= MIN_BUSY_SHARE * self.device.multiprocessors
 
     def _fitting(self, schedule: RowSchedule) -> RowSchedule | None:
         return schedule if shared_bytes(self.nest, schedule) <= self.device.shared_bytes_per_block else None
@@ -234,7 +188,7 @@ class RowScheduler:
         schedule = replace(schedule, peel=self._peels(schedule))
         idle = ceil_div(self.rows, schedule.rows_per_block) * schedule.threads < self.busy
         large = self.length * min(self.rows, schedule.rows_per_block) >= MIN_SPLIT_ELEMENTS
-        if idle and large and part_count(self.rows, self.length, schedule, self.device) > 1:
+        if idle and large and part_span(self.rows, self.length, schedule, self.device) < self.length:
             return replace(schedule, split=True)
         return schedule
 
@@ -282,6 +236,8 @@ class RowScheduler:
         if not self.nest.body.scans:
             yield self.held(MAX_WORDS, LARGE_BLOCK)
             yield self.cached()
+        if not self.outer and self.length <= HELD_STEPS[-1]:
+            yield RowSchedule(SMALL_BLOCK, 1, 1, self.length, storage="registers")
         team = WARP if self.outer else 1
         yield RowSchedule(SMALL_BLOCK, team, 1, streamed.steps, outer=not self.outer)
 
