@@ -22,13 +22,18 @@ ANY_ZERO = (np.maximum, np.minimum, np.fmax, np.fmin)
 CANCELLING = (np.logaddexp, np.logaddexp2)
 # NumPy may contract the first two, and C leaves open the signs that the others give beside a NaN.
 LOOSE_ON_COMPLEX = (np.multiply, np.square, np.power, np.float_power, np.sin, np.cos, np.cosh)
-ON_THE_GPU = [np.dtype(each) for each in ("?", "i1", "i8", "u4", "f2", "f4", "f8", BFLOAT16, "c8")]
 
 
 @pytest.fixture(autouse=True)
 def no_floating_point_warnings():
     with np.errstate(all="ignore"):
         yield
+
+
+def types_and_devices(*on_the_gpu):
+    """All types on the CPU, and enough of them on a GPU to reach every primitive."""
+    on_gpu = [pytest.param(np.dtype(dtype), "cuda", marks=pytest.mark.gpu) for dtype in on_the_gpu]
+    return [*((dtype, "cpu") for dtype in ALL_TYPES), *on_gpu]
 
 
 def run(function, *args, device="cpu"):
@@ -73,10 +78,10 @@ def check_ufuncs(chosen, a, b, device, slack=4):
     assert not wrong
 
 
-@pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "device"), types_and_devices("int8", "uint64", "float32", "float64"), ids=str
+)
 def test_every_ufunc_on_awkward_values(dtype, device):
-    if device == "cuda" and dtype not in ON_THE_GPU:
-        pytest.skip("a type of the same kind stands for it")
     chosen = [u for u in UFUNCS if is_covered(u, dtype)]
     chosen = [u for u in chosen if dtype.kind != "c" or u not in LOOSE_ON_COMPLEX]
     check_ufuncs(chosen, *pairs(dtype, dtype), device, slack=8 if dtype.kind == "c" else 4)
@@ -93,11 +98,9 @@ def test_whole_powers_of_complex_numbers_are_exact():
     assert not mismatches(got, want).any()
 
 
-@pytest.mark.parametrize("source", ALL_TYPES, ids=str)
+@pytest.mark.parametrize(("source", "device"), types_and_devices("int64", "float64", BFLOAT16), ids=str)
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 def test_every_cast(source, device):
-    if device == "cuda" and source not in ON_THE_GPU:
-        pytest.skip("a type of the same kind stands for it")
     values = awkward(source)
     results = run(lambda x: [x.astype(target) for target in ALL_TYPES], values, device=device)
     for got, want in results:

@@ -187,6 +187,14 @@ def sign_keeping_zeros(x: Term) -> Term:
     return (abs(x) > 0).where(x.like(1).apply("copysign", x), x)
 
 
+def _hypot(a: Term, b: Term) -> Term:
+    if a.dtype == FLOAT32:
+        return a.apply("hypot", b)
+    # CUDA's function is not exact where one side is negligible, so it can overflow at the largest float.
+    larger = abs(a).apply("maximum", abs(b))
+    return (abs(a) + abs(b)).equals(larger).where(larger, a.apply("hypot", b))
+
+
 def _expit(x: Term) -> Term:
     return 1 / ((-x).apply("exp") + 1)
 
@@ -207,6 +215,7 @@ FLOAT: dict[str, Formula] = {
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (x.dtype.type(math.pi) / x.dtype.type(180))),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (x.dtype.type(180) / x.dtype.type(math.pi))),
     "float_power": _primitive("power"),
+    "hypot": _hypot,
     "fabs": abs,
     "reciprocal": lambda x: 1 / x,
     "fmax": lambda a, b: ((a > b) | b.is_nan()).where(a, b),
@@ -247,7 +256,9 @@ def _half_nextafter(x: Term, target: Term) -> Term:
     step = _half_step(x, outward)
     moved = outward.where(abs(x) + step, x.is_infinite().where(65504, abs(x) - step))
     signed = moved.apply("copysign", x.equals(0).where(target, x))
-    return (x.is_nan() | target.is_nan()).where(math.nan, x.equals(target).where(x, signed))
+    # Versions of NumPy differ on which of two zeros it gives.
+    unmoved = target if np.signbit(np.nextafter(np.float16(0.0), np.float16(-0.0))) else x
+    return (x.is_nan() | target.is_nan()).where(math.nan, x.equals(target).where(unmoved, signed))
 
 
 def _half_spacing(x: Term) -> Term:
