@@ -21,7 +21,7 @@ def no_shortcut(args: tuple[Any, ...]) -> Any:
 
 def shortcut_to(entry: Any, caches: Any, args: Sequence[Any]) -> Shortcut:
     """For an entry whose key has one part for each of these arguments."""
-    kinds = tuple(type(arg) if type(arg) in (np.ndarray, float, int) else None for arg in args)
+    kinds: Any = tuple(type(arg) if type(arg) in (np.ndarray, float, int) else None for arg in args)
     return _factory(kinds, bool(entry.steering))(entry, caches)  # type: ignore[no-any-return]
 
 

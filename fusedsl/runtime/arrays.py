@@ -70,7 +70,7 @@ def signature_of(array: Any) -> Hashable:
     """All of an array that a plan depends on."""
     if type(array) is np.ndarray:
         return array.shape, array.strides, array.dtype
-    return array.shape, array.strides, array.dtype, array.device, alignment_of(array)
+    return array.shape, array.strides, array.dtype, array.device, type(array) is Spec or array.pointer & 15
 
 
 def alignment_of(array: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +14,11 @@ from fusedsl.schedule.nest import Nest
 
 @dataclass
 class CompileCounts:
-    """Kernels that were really compiled, or read from disk, on behalf of one fused function."""
+    """What was really compiled, read from disk or warned about on behalf of one fused function."""
 
     compiles: int = 0
     disk_hits: int = 0
+    warned_about: set[str] = field(default_factory=set)  # library calls that went by way of the host
 
 
 class Allocation(NamedTuple):

@@ -101,7 +101,7 @@ class Template:
 
     def bind(self, scheduled: list[Scheduled], fixed: tuple[Any, ...], counts: CompileCounts) -> Runner:
         launches = [s.backend.prepare(s.nest, s.schedule, s.results, counts) for s in scheduled]
-        return self._make_runner(launches, fixed)  # type: ignore[no-any-return]
+        return self._make_runner(launches, fixed, counts.warned_about)  # type: ignore[no-any-return]
 
     @cached_property
     def _make_runner(self) -> Callable[..., Any]:

@@ -87,8 +87,9 @@ def _renew_lock() -> None:
 
 
 # A fork waits for a compile in another thread, or the child would inherit the compiler's locks held.
-os.register_at_fork(
-    before=lambda: _miss_lock.acquire(),
-    after_in_parent=lambda: _miss_lock.release(),
-    after_in_child=_renew_lock,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _miss_lock.acquire(),
+        after_in_parent=lambda: _miss_lock.release(),
+        after_in_child=_renew_lock,
+    )

@@ -13,20 +13,24 @@ from fusedsl.runtime.backend import Allocation, backend_for
 from fusedsl.schedule.steps import LibraryStep
 
 
-def call_on(device: str, function: Callable[..., Any], args: Any, kwargs: Any, name: str) -> Any:
+def call_on(
+    device: str, function: Callable[..., Any], args: Any, kwargs: Any, name: str, warned_about: set[str]
+) -> Any:
     if device == "cpu":
         return function(*args, **kwargs)
     from fusedsl.runtime.cuda.library import call_library
 
-    return call_library(function, args, kwargs, device, name)
+    return call_library(function, args, kwargs, device, name, warned_about)
 
 
-def run_library_step(step: LibraryStep, leaves: Sequence[Any], layouts: Sequence[Allocation]) -> list[Any]:
+def run_library_step(
+    step: LibraryStep, leaves: Sequence[Any], layouts: Sequence[Allocation], warned_about: set[str]
+) -> list[Any]:
     """The results that are read later, each laid out as the plan expects."""
     call, name = step.operation.call, step.operation.name
     assert call
     args, kwargs = unflatten(call.structure, iter(leaves))
-    results = leaves_of(call_on(step.device, call.function, args, kwargs, name))
+    results = leaves_of(call_on(step.device, call.function, args, kwargs, name, warned_about))
     wanted = [result for result, memory in zip(results, step.results, strict=True) if memory]
     return [_conform(result, layout, leaves, step) for result, layout in zip(wanted, layouts, strict=True)]
 

@@ -25,13 +25,13 @@ from fusedsl.schedule.steps import (
 
 
 class RunnerSource:
-    """`build()(launches, values of fixed)` gives the function from a program's inputs to its results."""
+    """`build()(launches, values of fixed, warned_about)` gives a function from inputs to results."""
 
     def __init__(self, program: Program, steps: Sequence[Step], results: Sequence[Memory]) -> None:
         self.program = program
         self.fixed: dict[Expr, str] = {}  # numbers that are the same in every call of one plan
         self._varying: dict[Expr, bool] = {}
-        self._source = Source("launches, fixed")
+        self._source = Source("launches, fixed, warned_about")
         self._source.line("def run(given):")
         self._source.indent *= 2
         self._names: dict[Memory, str] = {}
@@ -95,7 +95,7 @@ class RunnerSource:
                 self._operand(x) if type(x) is Operand else self._number(x) for x in step.leaves
             )
             layouts = self._tuple(self._allocation(memory) for memory in memories_made(step))
-            return f"{self._tuple(made)} = {refer(run_library_step)}({refer(step)}, {leaves}, {layouts})"
+            return f"{self._tuple(made)} = {refer(run_library_step)}({refer(step)}, {leaves}, {layouts}, warned_about)"
         backend = self._backend(step.result.device)
         if isinstance(step, UploadStep):
             return f"{made[0]} = {backend}.upload({self._name(step.source)})"

@@ -27,7 +27,7 @@ class Write(NamedTuple):
 
 def split_write(contents: Node, whole: Place, readers: Counter[Node]) -> list[Write]:
     """Slice assignments that nothing reads back are stored one by one, and leave the rest untouched."""
-    patches = []
+    patches: list[Write] = []
     node = contents
     while node.op == "update" and readers[node] == 1 and len(patches) < MAX_PATCHES:
         strides, offset = mapped_strides(node.attr, len(node.args[1].shape), whole.strides)

@@ -12,12 +12,10 @@ import numpy as np
 from fusedsl.graph.symbolic import exact_key
 from fusedsl.graph.trees import Structure, is_container
 from fusedsl.runtime.arrays import ARRAY_TYPES, signature_of
-from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
+from fusedsl.runtime.cuda.foreign import QUICK_TYPES, as_device_array, is_device_array
 from fusedsl.tracing import purity
 from fusedsl.tracing.numbers import is_number
 from fusedsl.tracing.sites import identifier
-
-_FOREIGN_ARRAYS: set[type] = set()
 
 
 def is_symbolic(leaf: Any) -> bool:
@@ -30,7 +28,7 @@ def is_symbolic(leaf: Any) -> bool:
 def converted(leaf: Any) -> tuple[Any, Hashable]:
     """A leaf as a program takes it, and its part of a plan's key, which a container lacks."""
     kind: type = type(leaf)
-    if kind in _FOREIGN_ARRAYS:
+    if kind in QUICK_TYPES:
         leaf = as_device_array(leaf)
     elif kind is float or kind is int:
         return leaf, kind
@@ -44,8 +42,6 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
         if not is_device_array(leaf):
             return leaf, (kind, exact_key(leaf)) if purity.is_value(leaf) else kind
         leaf = as_device_array(leaf)
-        if kind.__name__ == "DeviceNDArray":  # other types, such as tensors, may also live on the host
-            _FOREIGN_ARRAYS.add(kind)
     return leaf, signature_of(leaf)
 
 

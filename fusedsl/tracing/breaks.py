@@ -120,7 +120,9 @@ def run_by_numpy(
         real = on_host
     else:
         real_args, real_kwargs = map_leaves(lambda leaf: real.get(id(leaf), force(leaf)), (args, kwargs))
-        result = untraced(call_on, device, function, real_args, real_kwargs, operation.name)
+        result = untraced(
+            call_on, device, function, real_args, real_kwargs, operation.name, session.host.warned_about
+        )
     owners = {id(real[id(proxy)]): proxy for proxy in proxies}
     if any(_may_hold_memory(each) for each in leaves_of(result)):
         for proxy in proxies:
@@ -143,7 +145,7 @@ _EFFECTS = (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string,
 
 
 def _on_host(array: Any) -> Any:
-    return array if array.device == "cpu" else backend_for(array.device).download(array)
+    return array if isinstance(array, np.ndarray | np.generic) else backend_for(array.device).download(array)
 
 
 def _may_hold_memory(result: Any) -> bool:

@@ -120,7 +120,8 @@ def _entry(space: dict[str, Any], name: str) -> list[Any]:
 def held_by(objects: Sequence[Any]) -> list[tuple[Setter, Any]]:
     """The stand-ins inside objects that are no containers of ours, each with a way to replace it."""
     found = []
-    pending, visited = list(objects), set()
+    pending = list(objects)
+    visited: set[int] = set()
     while pending and len(visited) < MAX_OBJECTS_SEARCHED:
         holder = pending.pop()
         if id(holder) in visited or _is_stand_in(holder) or purity.is_value(holder):

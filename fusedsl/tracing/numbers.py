@@ -50,6 +50,11 @@ class SymbolicNumber:
     def __bool__(self) -> bool:
         return bool(compute(operator.truth, self))
 
+    def __getitem__(self, key: Any) -> Any:
+        return force(self)[key]
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(force(self), dtype)
 

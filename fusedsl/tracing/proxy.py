@@ -59,7 +59,7 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.dtype.type if self._is_scalar else np.ndarray  # type: ignore[no-any-return]
+        return self.dtype.type if self._is_scalar else np.ndarray
 
     @property
     def dtype(self) -> DType:

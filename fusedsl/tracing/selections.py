@@ -33,7 +33,7 @@ class Selection(Proxy):
 
     @property
     def dtype(self) -> DType:
-        return self._dense.dtype if is_lazy(self) else super().dtype  # type: ignore[no-any-return]
+        return self._dense.dtype if is_lazy(self) else super().dtype
 
     @property
     def ndim(self) -> int:

@@ -51,6 +51,7 @@ class Host(Protocol):
 
     keeps_calls: bool  # whether options may send fusable operations to NumPy
     fastmath: bool
+    warned_about: set[str]
     literals: dict[tuple[Site, int], Any]  # the number last seen at each place, or None if it varies
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:

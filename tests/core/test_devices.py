@@ -1,5 +1,6 @@
 """Each op runs where its arrays are. Specs stand for GPUs where there are none."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -111,3 +112,13 @@ fusedsl.fuse(lambda x: x + 1)(Foreign())
 """
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "pip install" in errors.splitlines()[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="CuPy keeps the call on the device")
+def test_going_by_way_of_the_host_warns_once_for_each_function():
+    for _ in range(2):
+        f = fuse(lambda x: np.sort(np.sort(x) * -2) + 1)
+        with pytest.warns(fusedsl.FusionWarning, match="sort") as seen:
+            f(fusedsl.to_device(X)), f(fusedsl.to_device(X))
+        assert len(seen) == 1

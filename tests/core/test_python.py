@@ -117,6 +117,7 @@ CASES = {
     "helper": (lambda x: helper(x) + helper(x, scale=2), X),
     "fused helper": (lambda x: inner(x) + 1, X),
     "partial": (functools.partial(helper, scale=4), X),
+    "scalar methods": (lambda x, s: x * s[None] + s.astype(x.dtype), X, np.float64(2)),
     "ufunc": (np.hypot, X, X + 1),
     "preamble": (preamble, X, 2.5),
     "array api": (standard, X),

@@ -5,8 +5,7 @@ import pytest
 from support.compare import check, normal, placed
 
 import fusedsl
-from fusedsl import fuse
-from fusedsl.tracing.cut import cut
+from fusedsl import cut, fuse
 
 
 def softmax(x):

@@ -66,11 +66,10 @@ def cupy(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", top)
         monkeypatch.setitem(sys.modules, "cupy.linalg", SimpleNamespace(solve=stand_in_for(np.linalg.solve)))
     monkeypatch.setattr(library, "_module", library._module.__wrapped__)
-    monkeypatch.setattr(library, "_warned_about", set())
 
 
 def run(function, *args):
-    return library.call_library(function, args, {}, "cuda:0", function.__name__)
+    return library.call_library(function, args, {}, "cuda:0", function.__name__, set())
 
 
 @pytest.mark.parametrize("function", [np.matmul, np.linalg.solve])

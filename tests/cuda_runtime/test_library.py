@@ -18,11 +18,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fusedsl.errors
 @pytest.fixture(autouse=True)
 def without_cupy(monkeypatch):
     monkeypatch.setattr(library, "_cupy_twin", lambda function: None)
-    monkeypatch.setattr(library, "_warned_about", set())
 
 
 def run(function, *args, **kwargs):
-    return call_library(function, args, kwargs, "cuda:0", function.__name__)
+    return call_library(function, args, kwargs, "cuda:0", function.__name__, set())
 
 
 def whole_numbers(shape, dtype="float32", high=9):
@@ -95,7 +94,8 @@ def test_other_calls_go_by_way_of_the_host_with_one_warning():
     matrix = np.array([[2.0, 1.0], [1.0, 3.0]])
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        results = [run(np.linalg.eigh, a=to_device(matrix)) for _ in range(2)]
+        call = np.linalg.eigh, [], {"a": to_device(matrix)}, "cuda:0", "eigh", set()
+        results = [call_library(*call) for _ in range(2)]
     assert [(warning.category, "eigh" in str(warning.message)) for warning in seen] == [(FusionWarning, True)]
     assert_allclose(results[1].eigenvectors.copy_to_host(), np.linalg.eigh(matrix).eigenvectors)
     with pytest.warns(FusionWarning, match="eigh"):

@@ -22,8 +22,6 @@ from fusedsl.runtime.cuda.streams import current_stream
 _CUPY_TWINS = {"numpy": "cupy", "scipy": "cupyx.scipy"}
 _NUMBER_KINDS = "biufc"
 
-_warned_about: set[str] = set()
-
 
 def call_library(
     function: Callable[..., Any],
@@ -31,12 +29,12 @@ def call_library(
     kwargs: Mapping[str, Any],
     device: str,
     name: str,
-    warned_about: set[str] | None = None,
+    warned_about: set[str],
 ) -> Any:
     """`function(*args, **kwargs)`, with each array of the result new, in C order and on `device`.
 
-    The function must not change its arguments. A trip to the host warns once for each name in
-    the process, or in `warned_about` if the caller keeps such a set.
+    The function must not change its arguments. A trip to the host warns if `name` is not
+    yet in `warned_about`.
     """
     gpu = gpu_named(device)
     if (twin := _cupy_twin(function)) is not None:
@@ -50,7 +48,7 @@ def call_library(
             left, right = (a if isinstance(a, DeviceArray) else upload(gpu, a) for a in operands)
             return matmul.product(function, left, right)
     result = _through_host(function, args, kwargs, gpu)
-    _warn_once(name, device, _warned_about if warned_about is None else warned_about)
+    _warn_once(name, device, warned_about)
     return result
 
 
