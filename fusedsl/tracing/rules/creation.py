@@ -228,7 +228,7 @@ def diag(v: Any, k: Any = 0) -> Any:
     if np.ndim(v) != 1:
         raise ValueError("Input must be 1- or 2-d.")
     offset = integer(k)
-    by_column = np.pad(v, (max(offset, 0), max(-offset, 0)))
+    by_column: Any = np.pad(v, (max(offset, 0), max(-offset, 0)))
     return fresh(read(_diagonals(by_column.shape[0], None) == offset).where(read(by_column), 0))
 
 
