@@ -95,7 +95,8 @@ class RunnerSource:
                 self._operand(x) if type(x) is Operand else self._number(x) for x in step.leaves
             )
             layouts = self._tuple(self._allocation(memory) for memory in memories_made(step))
-            return f"{self._tuple(made)} = {refer(run_library_step)}({refer(step)}, {leaves}, {layouts}, warned_about)"
+            call = f"{refer(run_library_step)}({refer(step)}, {leaves}, {layouts}, warned_about)"
+            return f"{self._tuple(made)} = {call}"
         backend = self._backend(step.result.device)
         if isinstance(step, UploadStep):
             return f"{made[0]} = {backend}.upload({self._name(step.source)})"

@@ -71,6 +71,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     else:
         cause = ""
     if cause:  # outside the handler, so that NumPy's own errors have no context of ours
+        selections.resolve(operands)
         result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
     elif not lazy_rule:
         result = _with_known_values(function, args, kwargs, operands, result)

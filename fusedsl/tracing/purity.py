@@ -271,11 +271,20 @@ def cells_assigned_by(function: FunctionType) -> list[CellType]:
 
 
 @lru_cache(maxsize=1024)
-def calls_of_globals(code: CodeType) -> frozenset[int]:
-    """The offsets at which a global is loaded only to be called."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return frozenset(
-        a.offset
-        for a, b in pairs
-        if a.opname == "LOAD_GLOBAL" and (a.arg or 0) & 1 and b.opname != "LOAD_ATTR"
-    )
+def uses(code: CodeType) -> dict[int, str]:
+    """By the offset of a load: "()" if its value is only called, or the name of the attribute read of it."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    # Each Python version marks calls in its own way, but in all a call starts where its callable does.
+    calls = {_start(each) for each in instructions if each.opname.startswith("CALL")} - {None}
+    found = {}
+    for load, following in itertools.pairwise(instructions):
+        if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[load.offset] = following.argval
+        elif _start(load) in calls:
+            found[load.offset] = "()"
+    return found
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
+    place = instruction.positions
+    return None if place is None or place.col_offset is None else (place.lineno, place.col_offset)

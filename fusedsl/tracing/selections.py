@@ -93,12 +93,9 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None
 
 def _is_elementwise(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether the call gives the same at full size, where unselected elements must raise no error."""
-    arrays = [arg for arg in args if is_proxy(arg)]
     if function is methods.astype:
         return len(args) == 2 and not kwargs and np.dtype(args[1]).char in "?bBhHiIlLqQefd"
     if not all(is_lazy(arg) or is_number(arg) or (is_proxy(arg) and not arg.ndim) for arg in args):
-        return False
-    if any(array.dtype.kind == "c" for array in arrays) or any(isinstance(arg, complex) for arg in args):
         return False
     if function in (np.where, np.clip):
         return len(args) == 3 and not kwargs

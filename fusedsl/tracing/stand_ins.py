@@ -13,7 +13,7 @@ from fusedsl.graph.trees import map_leaves
 from fusedsl.tracing import methods, purity
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.substitutes import CALLED_TYPES
+from fusedsl.tracing.substitutes import for_use
 
 if TYPE_CHECKING:
     from fusedsl.tracing.watcher import Watcher
@@ -40,11 +40,7 @@ class Globals(dict[str, Any]):
             space = vars(builtins)
         value = space[name]
         seen = watcher.watch(value, f"{watcher.root(space)}[{watcher.key(name)}]", name)
-        if type(value) is type and value in CALLED_TYPES and watcher.session.is_open:
-            frame = sys._getframe(1)
-            if frame.f_lasti in purity.calls_of_globals(frame.f_code):
-                return CALLED_TYPES[value]
-        return seen
+        return for_use(seen, sys._getframe(1)) if watcher.session.is_open else seen
 
     def _import(
         self, name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0
@@ -80,7 +76,8 @@ class Watched:
         if value is _MISSING:
             watcher.require(f"not hasattr({path}, {watcher.key(name)})", f"{label}.{name} was defined")
             return getattr(real, name)
-        return watcher.watch(value, watcher.attribute(path, name), f"{label}.{name}")
+        seen = watcher.watch(value, watcher.attribute(path, name), f"{label}.{name}")
+        return for_use(seen, sys._getframe(1))
 
     def __setattr__(self, name: str, value: Any) -> None:
         watcher, real, path, label = self._watched

@@ -133,7 +133,7 @@ def _finish(
     result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any], keeps_effects: bool
 ) -> Outputs | Finished:
     session = watcher.session
-    watcher.check_attributes()
+    watcher.check_unseen_uses()
     escapes = watcher.effects.stored()
     returned = leaves_of((result, [value for _, value in escapes]))
     escapes += held_by([*watcher.effects.unwatched, *returned])

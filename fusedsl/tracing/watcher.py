@@ -28,7 +28,7 @@ from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
 from fusedsl.tracing.stand_ins import Globals, Opaque, Watched, WatchedCallable
 from fusedsl.tracing.storage import Storage
-from fusedsl.tracing.substitutes import FUNCTIONS
+from fusedsl.tracing.substitutes import for_constant
 
 MAX_GUARDED_ITEMS = 256  # checking a longer container would cost more than running the body
 
@@ -47,6 +47,7 @@ class Watcher:
         self._in_place: set[Hashable] = set()
         self._seen: dict[int, tuple[Any, str, Any]] = {}  # by the id of the real object
         self._paths: dict[str, tuple[Any, Any]] = {}
+        self._sets: list[tuple[Any, frozenset[Any], str]] = []
         self._classes: list[tuple[type, list[Any]]] = []
         self._functions: list[tuple[FunctionType, str, str]] = []
         self._names: set[str] = set()  # all that the code reached mentions
@@ -126,7 +127,7 @@ class Watcher:
             return value
         if purity.is_constant(value):
             self._require_same(path, value, label)
-            return FUNCTIONS.get(value, value) if callable(value) else value
+            return for_constant(value)
         if id(value) in self._seen:
             _, first, result = self._seen[id(value)]
             self.require(f"{path} is {first}", changed)
@@ -168,8 +169,7 @@ class Watcher:
             return self._container(value, path, label)
         if kind in (set, frozenset) and all(map(purity.is_value, value)):
             self.require(f"{path} == {self.source.refer(frozenset(value))}", f"{label} changed")
-            if kind is set:
-                self.give_up(f"it reaches the set {label}, which it may change")
+            self._sets.append((value, frozenset(value), label))
             return value
         if isinstance(value, type) and purity.is_users_class(value):
             self.watch_class(value)
@@ -331,8 +331,11 @@ class Watcher:
         self._functions.append((function, path, label))
         return copy
 
-    def check_attributes(self) -> None:
-        """After the body has run: uses of a function's or class's attributes went by unseen."""
+    def check_unseen_uses(self) -> None:
+        """After the body has run: what it did to sets, classes and functions went by unseen."""
+        for now, before, label in self._sets:
+            if now != before:
+                self.give_up(f"it changes {label}")
         for kind, members in self._classes:
             if not same_items(members, list(vars(kind).values())):
                 self.give_up(f"it assigns an attribute of {kind.__name__}")

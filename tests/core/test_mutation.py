@@ -89,6 +89,15 @@ def masked(x):
     return y, x[x > 1].mean()
 
 
+def escape_time(x):
+    z, count = np.zeros(x.shape, complex), np.zeros(x.shape, int)
+    for _ in range(3):
+        inside = abs(z) < 2
+        z[inside] = z[inside] ** 2 + (x + 0.5j)[inside]
+        count[inside] += 1
+    return count
+
+
 def overlapping_patches(x):
     x[:4] = 1
     x[2:6] = np.arange(12)
@@ -105,6 +114,7 @@ def overlapping_patches(x):
         copy_after_reshape,
         temporary,
         masked,
+        escape_time,
         overlapping_patches,
     ],
 )

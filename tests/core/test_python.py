@@ -118,6 +118,14 @@ CASES = {
     "fused helper": (lambda x: inner(x) + 1, X),
     "partial": (functools.partial(helper, scale=4), X),
     "scalar methods": (lambda x, s: x * s[None] + s.astype(x.dtype), X, np.float64(2)),
+    "lists of arrays": (lambda x: np.mean([x, x * 2], axis=0) + np.maximum.reduce((x, -x)), X),
+    "scalar types": (
+        lambda x, e: (np.float64(x) + np.float16(e), np.int8(x.sum()), x.dtype == np.float32),
+        X,
+        0.1,
+    ),
+    "joiners": (lambda v: (np.r_[0, v, 1.5], np.c_[v, v * 2]), X[0]),
+    "types as values": (lambda x, t: {float: np.sin, int: np.cos}[type(t)](x.astype(float)), X, 2.0),
     "ufunc": (np.hypot, X, X + 1),
     "preamble": (preamble, X, 2.5),
     "array api": (standard, X),
@@ -185,6 +193,12 @@ def test_globals_are_never_stale(monkeypatch):
     ]
     assert_follows(f, changes, X)
     assert "abs" in f.last_miss
+
+
+def test_sets_are_never_stale():
+    modes = {"plain"}
+    f = fuse(lambda x: x * 2 if "double" in modes else x + 1)
+    assert_follows(f, [lambda: modes.add("double")], X)
 
 
 def test_cells_and_defaults_are_never_stale():
