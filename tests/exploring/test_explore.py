@@ -14,7 +14,12 @@ def centred(x):
     return x - x.mean(-1, keepdims=True)
 
 
-ON_GPU = fusedsl.spec((8192, 4096), "float32", device="cuda")
+def layer_norm(x, gain, shift, eps=1e-5):
+    """As in the notebook, so that the two share their compiled kernels."""
+    return centred(x) / np.sqrt(x.var(-1, keepdims=True) + eps) * gain + shift
+
+
+ON_GPU = [fusedsl.spec(shape, "float32", device="cuda") for shape in [(8192, 4096), 4096, 4096]]
 
 
 def test_it_times_and_checks_every_candidate(device):
@@ -61,25 +66,26 @@ def test_cpu_specs_stand_for_arrays():
 
 
 def test_cuda_specs_are_ranked_by_a_model(cuda_compiler):
-    found = explore(centred, ON_GPU)
+    found = explore(layer_norm, *ON_GPU)
     assert found.is_model and len(found) > 1
     assert all(row.seconds is None and row.agrees is None and row.registers for row in found)
-    assert found.rows[0].traffic == 2 * 8192 * 4096 * 4 and found.rows[0].modelled_cost >= 1
+    assert found.rows[0].traffic == (2 * 8192 + 2) * 4096 * 4 and found.rows[0].modelled_cost >= 1
     for shown in (repr(found), found._repr_html_(), found.plot().get_suptitle()):
         assert "model, not a measurement" in shown
 
 
 def test_the_model_charges_a_streamed_row_for_each_pass(cuda_compiler):
-    segment = fuse(centred).plan(ON_GPU).segments[0]
+    segment = fuse(layer_norm).plan(*ON_GPU).segments[0]
     streamed = next(each for each in segment.candidates() if each.storage == "stream")
-    kernels = fuse(centred, schedule={0: streamed}).plan(ON_GPU).kernels
+    kernels = fuse(layer_norm, schedule={0: streamed}).plan(*ON_GPU).kernels
     assert (
-        modelled(segment._scheduled.nest, streamed, kernels, kernels[0].device).traffic == 3 * 8192 * 4096 * 4
+        modelled(segment._scheduled.nest, streamed, kernels, kernels[0].device).traffic
+        == (3 * 8192 + 2) * 4096 * 4
     )
 
 
 def test_the_panel_redraws_and_refuses(cuda_compiler):
-    found = explore(centred, ON_GPU)
+    found = explore(layer_norm, *ON_GPU)
     panel = found.panel()
     first = panel.view.value
     assert "registers" in first and panel.schedule == found.plan.segments[0].schedule
