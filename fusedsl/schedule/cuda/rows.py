@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import ceil
 
 from fusedsl.schedule.cuda.device import WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import facts_of
@@ -49,7 +50,8 @@ def part_span(rows: int, row_length: int, schedule: RowSchedule, device: DeviceP
     row_blocks, tiles = ceil_div(rows, schedule.rows_per_block), ceil_div(row_length, schedule.tile_length)
     most = clamp(device.multiprocessors * SPLIT_THREADS // schedule.threads // row_blocks, 1, MAX_PARTS)
     # Short parts are wasteful, but less so than idle multiprocessors.
-    shortest = clamp(tiles // ceil_div(device.multiprocessors, row_blocks), 1, MIN_TILES_PER_PART)
+    fewest = ceil_div(ceil(MIN_BUSY_SHARE * device.multiprocessors), row_blocks)
+    shortest = clamp(tiles // fewest, 1, MIN_TILES_PER_PART)
     return max(ceil_div(tiles, most), shortest) * schedule.tile_length
 
 
