@@ -1,5 +1,6 @@
 """The Python in the README and the manual runs, and their links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -27,7 +28,10 @@ def code_of(page):
 def test_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_of(page))
-    run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    environment = os.environ | {"FUSEDSL_TUNING_DIR": str(tmp_path)}
+    run = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
 
 

@@ -155,6 +155,8 @@ def gather_along(array: Any, index: Term, axis: int) -> Any:
 def require_fit(mask: Any, extents: Sequence[Any]) -> None:
     for axis, (own, extent) in enumerate(zip(mask.shape, extents, strict=False)):
         if own != extent:
+            if own == 0:
+                raise NotFusable("its mask is empty, which NumPy accepts at any length")
             raise IndexError(
                 f"boolean index did not match indexed array along axis {axis}; size of axis is "
                 f"{peek(extent)} but size of corresponding boolean axis is {peek(own)}"
