@@ -44,24 +44,34 @@ def seconds(call: Callable[..., Any], *args: Any) -> float:
 
 def new_shapes(place: Callable[[Any], Any]) -> str:
     """A new shape's cost is the time from the call to the start of its first launch."""
-    rng, fused, costs = np.random.default_rng(0), fusedsl.fuse(layer_norm), []
-    bind, launched = Template.bind, []
-
-    def noting_bind(*args: Any) -> Any:
-        run = bind(*args)
-        return lambda inputs: launched.append(time.perf_counter()) or run(inputs)
-
+    rng = np.random.default_rng(0)
     shapes = zip(rng.integers(200, 5001, 50), rng.integers(65, 126, 50) * 8, strict=True)
     calls = [[place(rng.random(shape, np.float32)) for shape in ((m, n), n, n)] for m, n in shapes]
-    with mock.patch.object(Template, "bind", noting_bind):
-        for args in calls:
-            start = time.perf_counter()
-            fused(*args)
-            costs.append(launched[-1] - start)
-    info = fused.cache_info()
-    return (
-        f"{info.traces} traces, {info.compiles} compiles, {statistics.median(costs) * 1e3:.2f} ms a new shape"
+    bind, launched = Template.bind, []
+
+    def median_ms(fused: Any, *, runs_kernels: bool) -> float:
+        def noting_bind(*args: Any) -> Any:
+            run = bind(*args)
+            return lambda inputs: (
+                launched.append(time.perf_counter()) or (run(inputs) if runs_kernels else [None])
+            )
+
+        costs = []
+        with mock.patch.object(Template, "bind", noting_bind):
+            for args in calls:
+                start = time.perf_counter()
+                fused(*args)
+                costs.append(launched[-1] - start)
+        return statistics.median(costs) * 1e3
+
+    # On the CPU, each call's kernel pushes the interpreter out of the processor's caches.
+    fused = fusedsl.fuse(layer_norm)
+    between_kernels, alone = (
+        median_ms(fused, runs_kernels=True),
+        median_ms(fused.with_options(), runs_kernels=False),
     )
+    counts = f"{fused.cache_info().traces} traces, {fused.cache_info().compiles} compiles"
+    return f"{counts}; a new shape takes {alone:.2f} ms alone, {between_kernels:.2f} ms between kernels"
 
 
 def new_numbers(place: Callable[[Any], Any]) -> str:

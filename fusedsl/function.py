@@ -75,7 +75,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         leaves: Sequence[Any],
         inputs: list[Any],
     ) -> Any:
-        if any(type(leaf) is Spec for leaf in leaves):
+        if Spec in map(type, leaves):
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
         if self._is_disabled or self._is_generator or plain.obstacle(inputs):
             return plain.run(self.__wrapped__, args, kwargs, self._options.strict and not self._is_disabled)

@@ -26,11 +26,11 @@ def _is_traced(leaf: Any) -> bool:
 def obstacle(leaves: Sequence[Any]) -> str | None:
     """Why a call with these converted leaves cannot start a trace."""
     for leaf in leaves:
-        if _is_traced(leaf):
-            return "it is called from another fused function, whose trace it joins"
         if type(leaf) in ARRAY_TYPES:
             if not is_traceable(leaf):
                 return f"an array of type {leaf.dtype} with strides {leaf.strides} is not traced"
+        elif _is_traced(leaf):
+            return "it is called from another fused function, whose trace it joins"
         elif not is_number(leaf) and any(hasattr(type(leaf), protocol) for protocol in _ARRAY_PROTOCOLS):
             return f"a {type(leaf).__name__} is not traced"
     return None

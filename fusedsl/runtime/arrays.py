@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,10 +62,14 @@ ARRAY_TYPES = (np.ndarray, DeviceArray, Spec)
 
 
 def is_traceable(array: Any) -> bool:
-    if type(array) not in ARRAY_TYPES or not is_fusable(array.dtype):
-        return False
-    itemsize = part_of(array.dtype).itemsize
-    return not any(stride % itemsize for stride in array.strides)
+    itemsize = type(array) in ARRAY_TYPES and _element_size(array.dtype)
+    return bool(itemsize) and math.gcd(itemsize, *array.strides) == itemsize
+
+
+@lru_cache(maxsize=256)
+def _element_size(dtype: DType) -> int:
+    """Of what kernels address, or 0 for a type that is not fused."""
+    return part_of(dtype).itemsize if is_fusable(dtype) else 0
 
 
 def signature_of(array: Any) -> Hashable:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import combinations
+from operator import mul
 
 from fusedsl.schedule.nest import Access, Body, Geometry
 
@@ -18,7 +20,7 @@ def simplified_geometry(
     """Each access is its offset, then a stride for each axis. Gathers add at most `displacement`."""
     offsets, *strides = zip(*accesses, strict=True)
     axes = [axis for axis in zip(extents, reduced, strides, strict=True) if axis[0] > 1]
-    if len(axes) > 1:
+    if not _is_in_memory_order(axes):
         voters = _voters(body, accesses)
         for moved in range(1, len(axes)):
             _sift(axes, moved, voters)
@@ -35,11 +37,18 @@ def simplified_geometry(
             merged.insert(0, (1, folded, (0,) * len(offsets)))
     final_extents, final_reduced, by_axis = zip(*merged, strict=True)
     final = tuple(map(Access, offsets, zip(*by_axis, strict=True)))
-    reach = max(
-        abs(offset) + sum([abs(step) * (n - 1) for step, n in zip(steps, final_extents, strict=True)])
-        for offset, steps in final
-    )
+    lasts = [extent - 1 for extent in final_extents]
+    reach = max([abs(offset) + sum(map(mul, map(abs, steps), lasts)) for offset, steps in final])
     return Geometry(final_extents, final_reduced, final, alignments, reach + displacement)
+
+
+def _is_in_memory_order(axes: list[tuple[int, bool, tuple[int, ...]]]) -> bool:
+    """The usual case, in which no access would vote for a change."""
+    for outer, inner in combinations(axes, 2):
+        for a, b in zip(outer[2], inner[2], strict=True):
+            if a and abs(a) < abs(b):
+                return False
+    return True
 
 
 def _voters(body: Body, accesses: Sequence[Sequence[int]]) -> list[int]:

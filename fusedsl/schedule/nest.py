@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -158,11 +159,11 @@ class Geometry(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return prod(extent for extent, folded in zip(self.extents, self.reduced, strict=True) if not folded)
+        return prod(self.extents) // self.row_length
 
     @property
     def row_length(self) -> int:
-        return prod(extent for extent, folded in zip(self.extents, self.reduced, strict=True) if folded)
+        return prod(compress(self.extents, self.reduced))
 
 
 class Nest(NamedTuple):

@@ -188,8 +188,7 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
     """Cycles for the whole nest."""
     axes, extent = way.axes, extents[way.axes.vector]
     vectors = -(-extent // lanes)
-    rows = prod(extents[axis] for axis in axes.outer)
-    steps = prod(extents[axis] for axis in axes.swept)
+    rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
     if not way.across:
         lines = steps // extent
         cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)

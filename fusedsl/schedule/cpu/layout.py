@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
@@ -11,6 +12,7 @@ from fusedsl.schedule.nest import LOADS, Body, Nest
 
 # These strides have quicker forms than a gather, so they are compiled in.
 COMPILED_STRIDES = frozenset((-1, 0, 1, 2, 3, 4))
+_COMPILED = {stride: stride for stride in COMPILED_STRIDES}
 ADDRESSED = (*LOADS, "index")
 
 
@@ -49,14 +51,9 @@ def classify(nest: Nest) -> tuple[Layout, tuple[int, ...]]:
         seen.setdefault((buffer, group, offset), place)
     places = tuple(seen[key] for key in zip(body.accesses, group_of, offsets, strict=True))
 
-    patterns = tuple(
-        tuple(
-            0 if extent == 1 else stride if stride in COMPILED_STRIDES else None
-            for stride, extent in zip(strides, extents, strict=True)
-        )
-        for strides in groups
-    )
-    numbers = (*extents, *(stride for strides in groups for stride in strides), *offsets)
+    # An axis of extent 1 is a placeholder, whose strides are 0.
+    patterns = tuple([tuple(map(_COMPILED.get, strides)) for strides in groups])
+    numbers = (*extents, *chain.from_iterable(groups), *offsets)
     return Layout(geometry.reduced, patterns, places), numbers
 
 
