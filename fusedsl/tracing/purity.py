@@ -132,9 +132,15 @@ def is_library(module: Any) -> bool:
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
+def runs_users_code(function: FunctionType) -> bool:
+    """It is the user's, or a library's decorator around something that is."""
+    spaces = (getattr(each, "__globals__", None) for each in (function, inspect.unwrap(function)))
+    return any(space is not None and not is_library(space.get("__name__")) for space in spaces)
+
+
 def needs_real_arrays(value: Any) -> bool:
     """A compiled or library callable, which may not take a proxy for an array."""
-    if not callable(value):
+    if not callable(value) or _is_users_code(type(value).__call__):
         return False
     module = getattr(value, "__module__", None) or type(value).__module__
     package = module.partition(".")[0] if isinstance(module, str) else ""
@@ -188,6 +194,8 @@ def user_functions(kind: type) -> list[str]:
 def user_members(kind: type) -> dict[str, Any]:
     """The methods and class attributes that the user wrote."""
     members, functions = _own_members(kind), user_functions(kind)
+    if issubclass(kind, enum.Enum):  # its other members are fixed
+        return {name: members[name] for name in functions}
     return {
         name: member
         for name, member in members.items()

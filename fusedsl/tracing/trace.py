@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -118,6 +119,8 @@ def _stand_ins(
                 same = f"{watcher.root(is_same_array)}(given[{slot}], given[{first}])"
                 watcher.require(same, "two arguments are no longer one array")
             return made[id(value)]
+        if isinstance(leaf, enum.Enum):
+            watcher.watch_class(type(leaf))
         if arguments.is_symbolic(leaf):
             return SymbolicNumber(session, given(slot), leaf)
         return (

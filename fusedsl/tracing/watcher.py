@@ -7,6 +7,7 @@ nothing that cannot be guarded, later calls that pass the guards may skip its bo
 from __future__ import annotations
 
 import builtins
+import enum
 import functools
 import inspect
 import keyword
@@ -31,6 +32,7 @@ from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.substitutes import for_constant
 
 MAX_GUARDED_ITEMS = 256  # checking a longer container would cost more than running the body
+_ERRSTATE_WRAPPER = np.errstate()(len).__code__  # what `@np.errstate(...)` puts around a function
 
 
 class Watcher:
@@ -120,6 +122,8 @@ class Watcher:
 
     def _stand_in(self, value: Any, path: str, label: str) -> Any:
         changed = f"{label} changed"
+        if isinstance(value, enum.Enum | enum.EnumType):
+            self.watch_class(value if isinstance(value, type) else type(value))
         if purity.is_value(value):
             if not self._is_root(path):
                 same = f"{self.root(exact_key)}({path}) == {self.source.refer(exact_key(value))}"
@@ -155,7 +159,11 @@ class Watcher:
 
         if isinstance(value, ModuleType):
             return Watched(self, value, path, label)
-        if kind is FunctionType and not purity.is_library(value.__globals__.get("__name__")):
+        if kind is FunctionType and value.__code__ is _ERRSTATE_WRAPPER:
+            cells = dict(zip(value.__code__.co_freevars, value.__closure__, strict=True))
+            self._require_same(path, value, label)
+            return cells["self"].cell_contents(part("__wrapped__"))
+        if kind is FunctionType and purity.runs_users_code(value):
             return self._function(value, path, label)
         if kind is MethodType:
             return MethodType(part("__func__"), part("__self__", label.rpartition(".")[0] or "self"))

@@ -1,7 +1,9 @@
 """Ordinary Python around the arrays: containers, helpers, objects and captured state."""
 
 import collections
+import contextlib
 import dataclasses
+import enum
 import functools
 import math
 import queue
@@ -126,6 +128,7 @@ CASES = {
     ),
     "joiners": (lambda v: (np.r_[0, v, 1.5], np.c_[v, v * 2]), X[0]),
     "types as values": (lambda x, t: {float: np.sin, int: np.cos}[type(t)](x.astype(float)), X, 2.0),
+    "errstate decorator": (np.errstate(all="ignore")(lambda x: helper(x) / 0), X),
     "ufunc": (np.hypot, X, X + 1),
     "preamble": (preamble, X, 2.5),
     "array api": (standard, X),
@@ -193,6 +196,26 @@ def test_globals_are_never_stale(monkeypatch):
     ]
     assert_follows(f, changes, X)
     assert "abs" in f.last_miss
+
+
+def test_what_an_enums_methods_read_is_never_stale(monkeypatch):
+    class Mode(enum.Enum):
+        LOUD = 3
+
+        def gain(self):
+            return self.value * GAIN
+
+    changes = [lambda: monkeypatch.setitem(globals(), "GAIN", GAIN + 1)]
+    assert_follows(fuse(lambda x: x * Mode.LOUD.gain()), changes, X)
+    assert_follows(fuse(lambda x, mode: x * mode.gain()), changes, X, Mode.LOUD)
+
+
+def test_a_librarys_decorator_does_not_hide_the_function():
+    @contextlib.contextmanager
+    def quietly():
+        yield
+
+    check(quietly()(lambda x: np.exp(x) + 1), X, kernels=1)
 
 
 def test_sets_are_never_stale():
