@@ -11,7 +11,7 @@ import itertools
 import sys
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -90,6 +90,7 @@ _HARMLESS_DUNDERS = (
 )
 
 _IS_IMMUTABLE = 1 << 8  # the type flag of classes written in C
+_COMPILED_METHODS = (type(object.__init__), type(object.__reduce__))
 _BOOKKEEPING = ("_fields", "_field_defaults", "_abc_impl")
 
 
@@ -152,9 +153,16 @@ def needs_real_arrays(value: Any) -> bool:
 
 def is_users_class(kind: type) -> bool:
     """It runs no code but what its members show."""
-    bases = (base for base in kind.__mro__ if base not in (object, tuple, abc.ABC))
-    return type(kind) in (type, abc.ABCMeta) and all(
-        not is_library(base.__module__) and not base.__flags__ & _IS_IMMUTABLE for base in bases
+    bases = [base for base in kind.__mro__ if base not in (object, tuple, abc.ABC, Generic)]
+    is_compiled = any(
+        base.__flags__ & _IS_IMMUTABLE
+        or any(type(member) in _COMPILED_METHODS for member in vars(base).values())
+        for base in bases
+    )
+    return (
+        type(kind) in (type, abc.ABCMeta)
+        and not is_compiled
+        and not any(is_library(base.__module__) for base in bases)
     )
 
 
@@ -212,12 +220,7 @@ def is_plain_instance(value: Any) -> bool:
     kind = type(value)
     if kind is SimpleNamespace:
         return True
-    allocator: Any = kind.__new__
-    if (
-        type(kind).__name__ not in ("type", "ABCMeta")
-        or allocator is not object.__new__
-        or is_library(kind.__module__)
-    ):
+    if not is_users_class(kind) or issubclass(kind, tuple) or "__new__" in _own_members(kind):
         return False
     special = (
         member
@@ -284,12 +287,13 @@ def uses(code: CodeType) -> dict[int, str]:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # Each Python version marks calls in its own way, but in all a call starts where its callable does.
     calls = {_start(each) for each in instructions if each.opname.startswith("CALL")} - {None}
-    found = {}
+    found: dict[int, str] = {}
     for load, following in itertools.pairwise(instructions):
+        offsets = range(load.offset, following.offset, 2)  # a frame may point into its inline cache
         if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found[load.offset] = following.argval
+            found |= dict.fromkeys(offsets, following.argval)
         elif _start(load) in calls:
-            found[load.offset] = "()"
+            found |= dict.fromkeys(offsets, "()")
     return found
 
 
