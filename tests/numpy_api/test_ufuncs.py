@@ -148,5 +148,10 @@ def test_literal_powers_keep_special_values(dtype):
 @pytest.mark.parametrize("number", [2**63, -(2**70)])
 def test_an_integer_past_int64_raises_where_numpy_does(number):
     for function in (lambda x, n: x < n, np.logical_and):
-        with pytest.raises(OverflowError):
-            fusedsl.fuse(function)(np.array([True]), number)
+        try:
+            want = function(np.array([True]), number)  # NumPy 2.0 lets logical_and take any integer
+        except OverflowError:
+            with pytest.raises(OverflowError):
+                fusedsl.fuse(function)(np.array([True]), number)
+        else:
+            assert fusedsl.fuse(function)(np.array([True]), number) == want
