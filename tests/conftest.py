@@ -17,7 +17,13 @@ def has_cuda_driver():
     return status == driver.CUresult.CUDA_SUCCESS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--heavy", action="store_true", help="also run the tests that need minutes or gigabytes")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("heavy") and not item.config.getoption("heavy"):
+        pytest.skip("runs with --heavy")
     if item.get_closest_marker("gpu") and not has_cuda_driver():
         pytest.skip("needs a CUDA driver")
 

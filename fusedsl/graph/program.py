@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
+from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.node import Graph, LibraryCall, Node
 from fusedsl.graph.symbolic import Shape, exact_key
 from fusedsl.graph.views import Order

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import itertools
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, TypeAlias
+
+import numpy as np
 
 Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
 
@@ -79,6 +82,10 @@ _serials = itertools.count()
 _serial = operator.attrgetter("serial")
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it lacks.
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def exact_key(value: Any) -> Hashable:
@@ -88,9 +95,13 @@ def exact_key(value: Any) -> Hashable:
         return tuple(map(exact_key, value))
     if kind is Expr or kind is int or kind is str:
         return value  # type: ignore[no-any-return]
-    if isinstance(value, float | complex) or getattr(value, "shape", None) == ():
+    if kind is float and value == value:
         return kind, repr(value)
-    return kind, value
+    if isinstance(value, float | complex | np.generic):
+        # By bits, for print options and subclasses can give two numbers one repr.
+        number = np.asarray(value)
+        return kind, number.dtype.str, number.tobytes()
+    return kind, repr(value) if getattr(value, "shape", None) == () else value
 
 
 def _intern(op: Any, args: tuple[Any, ...], attr: Any = None) -> Expr:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
+from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, in_order

@@ -8,11 +8,11 @@ one index along the reduced axes. The words say nothing about memory: a row may 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import compress
 from math import prod
 from typing import Any, Literal, NamedTuple
 
+from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
 
 LOADS = ("load", "load_if", "gather")

@@ -222,7 +222,8 @@ def reshaped(array: Proxy, shape: Shape) -> Any:
         layout = call(order_of, call(pack, *shape), strides)
         facts.force(layout)
         order = facts.peek(layout)
-    return extended(array, array._steps, ViewStep("reshape", None, shape, array.dtype), order)
+    steps = array._steps[:-1] if array._steps and array._steps[-1].op == "reshape" else array._steps
+    return extended(array, steps, ViewStep("reshape", None, shape, array.dtype), order)
 
 
 def _is_none(value: Any) -> bool:

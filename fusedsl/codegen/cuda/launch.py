@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple
+
+from fusedsl.graph.lazy import cached_property
 
 
 class Parameter(NamedTuple):

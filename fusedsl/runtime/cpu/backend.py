@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusedsl.errors import FusionError
+from fusedsl.graph.lazy import cached_property
 from fusedsl.runtime.backend import Allocation, CompileCounts, Kernel, Launch, Schedule
 from fusedsl.runtime.cpu import compiler, launch
 from fusedsl.schedule.cpu import choose

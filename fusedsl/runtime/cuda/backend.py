@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusedsl.codegen.cuda import launches
 from fusedsl.codegen.cuda.launch import LaunchSequence
+from fusedsl.graph.lazy import cached_property
 from fusedsl.runtime.backend import Allocation, CompileCounts, Kernel, Launch, Schedule
 from fusedsl.runtime.cuda.array import DeviceArray, new_array, upload, view_of
 from fusedsl.runtime.cuda.driver import check, device_attribute, device_count, gpu_at

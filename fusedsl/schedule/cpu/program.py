@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
 from fusedsl.schedule.cpu.costs import (
     CACHE_LINE,

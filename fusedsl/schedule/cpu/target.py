@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+
+from fusedsl.graph.lazy import cached_property
 
 QUICK_GATHER_CPUS = (
     "sapphirerapids",

@@ -117,7 +117,7 @@ def _hyperbolic(z: Term, of_real: str, of_imaginary: str) -> Term:
         size = large.where(half, x.apply(name))
         # An exact zero on either side beats an infinity or a NaN on the other.
         product = size * factor * root
-        zero = x.like(0).apply("copysign", size) * factor
+        zero = x.like(0).apply("copysign", x) * factor if name == "sinh" else factor
         return size.equals(0).where(
             factor.is_nan().where(size, product), factor.equals(0).where(zero, product)
         )

@@ -207,9 +207,10 @@ def ufunc_reduce(
 
 def _mean(over: Reducing, term: Term) -> Term:
     total, count = over.fold("sum", term), over.count(part_of(term.dtype))
-    return (
-        (total.real / count).plus_imaginary(total.imag / count) if term.dtype.kind == "c" else total / count
-    )
+    if term.dtype.kind != "c":
+        return total / count
+    # NumPy divides by `count + 0j`, so a part that is not finite makes the other NaN.
+    return ((total.real + total.imag * 0) / count).plus_imaginary((total.imag - total.real * 0) / count)
 
 
 def _averaging(a: Any, axis: Any, keepdims: Any, where: Any) -> Reducing:
