@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from fusedsl.tracing.trace import Trace
 MAX_TRACES = 64
 MAX_PROGRAMS = 64
 
+_last_use = operator.attrgetter("used")
 _lock = threading.RLock()  # held only for a few dictionary operations, so all functions share it
 
 
@@ -77,21 +79,22 @@ class Caches:
         return CacheInfo(self.hits, self.misses, self.body_runs, *compiled, self.evictions, len(self._all))
 
     def add(self, entry: Entry) -> None:
+        """An entry joins `_all` first and leaves it last, so a later call ends what Ctrl-C cuts short."""
         with _lock:
             entry.used = self.clock()
-            self.entries[entry.key] = (entry, *self.entries.get(entry.key, ()))
             self._all.add(entry)
-            if len(self._all) > self.size:
-                self._evict(min(self._all, key=lambda each: each.used))
+            self.entries[entry.key] = (entry, *self.entries.get(entry.key, ()))
+            while len(self._all) > self.size:
+                self._evict(min(self._all, key=_last_use))
 
     def _evict(self, entry: Entry) -> None:
-        self._all.remove(entry)
-        self.evictions += 1
         self.shortcut, entry.shortcut = no_shortcut, None
-        if rest := tuple(each for each in self.entries[entry.key] if each is not entry):
+        if rest := tuple(each for each in self.entries.get(entry.key, ()) if each is not entry):
             self.entries[entry.key] = rest
         else:
-            del self.entries[entry.key]
+            self.entries.pop(entry.key, None)
+        self._all.remove(entry)
+        self.evictions += 1
 
     def add_trace(self, kinds: Hashable, trace: Trace) -> Executable:
         executable = self.executable(trace.program)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -10,7 +11,9 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.compare import check, normal
 
+from fusedsl import fuse
 from fusedsl.errors import FusionWarning
 from fusedsl.runtime import disk_cache, kernel_cache
 from fusedsl.runtime.backend import CompileCounts
@@ -138,6 +141,51 @@ def test_a_disk_that_takes_no_writes_costs_one_warning(folder, monkeypatch, code
     assert sources_and_warnings("bcb") == ({"compiler"}, [FusionWarning])
     assert fetch_as_new_process("a") == "disk"
     assert len([*folder.iterdir()]) == 1
+
+
+def test_another_users_folder_is_not_used(monkeypatch):
+    fetch("a")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert sources_and_warnings("abb") == ({"compiler"}, [FusionWarning])
+
+
+def test_a_write_that_stops_half_way_leaves_nothing(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        seen = sources_and_warnings(["a" * 1000, "b" * 100_000])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert seen == ({"compiler"}, [FusionWarning]) and not [*folder.iterdir()]
+
+
+def test_a_folder_in_an_entrys_place_costs_one_warning(folder):
+    fetch("a")
+    (path,) = folder.iterdir()
+    path.unlink(), path.mkdir()
+    assert sources_and_warnings("aa") == ({"compiler"}, [FusionWarning])
+    assert [fetch("b"), fetch_as_new_process("b")] == ["compiler", "disk"]
+
+
+def test_a_package_with_no_source_files_shares_no_entry(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel_cache, "__file__", str(tmp_path / "fusedsl.zip/runtime/kernel_cache.py"))
+    fingerprint = kernel_cache._package_fingerprint.__wrapped__
+    assert fingerprint() != fingerprint()
+
+
+def test_a_fused_function_survives_damaged_entries_in_silence(folder, device):
+    def compiles_of_a_call():
+        kernel_cache.clear()
+        f = fuse(lambda x: x * 3 + 1)
+        check(f, normal(40), device=device)
+        return f.cache_info().compiles
+
+    compiles_of_a_call()
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FusionWarning)
+        assert [compiles_of_a_call(), compiles_of_a_call()] == [1, 0]
 
 
 def test_a_file_in_the_folders_place_costs_one_warning(folder):

@@ -20,6 +20,10 @@ class Facts:
         self._answers: dict[tuple[Any, Size, Size], bool] = {}
         self._first_with_value: dict[int, Size] = {0: 0, 1: 1, -1: -1}
 
+    def forget_inputs(self) -> None:
+        """Once nothing more will be asked. Whatever still refers to this must not keep a user's arrays."""
+        self.inputs, self._values = (), {}
+
     def peek(self, number: Any) -> Any:
         """The value in this call, with no guard: for messages and choices that are right either way."""
         if type(number) is not Expr:

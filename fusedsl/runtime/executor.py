@@ -41,7 +41,10 @@ class Template:
     def __init__(self, program: Program, given: Sequence[Any], controls: Controls) -> None:
         facts = Facts(given)
         self.program = program
-        self.steps, self.results = plan_program(program, facts, controls)
+        try:
+            self.steps, self.results = plan_program(program, facts, controls)
+        finally:
+            facts.forget_inputs()
         self.segments = [step for step in self.steps if isinstance(step, KernelStep | LibraryStep)]
         self._runner = RunnerSource(program, self.steps, self.results)
         self._from_libraries = {m for s in self.steps if isinstance(s, LibraryStep) for m in memories_made(s)}

@@ -74,11 +74,10 @@ def _read_or_build(
 def _package_fingerprint() -> str:
     """Changes with any source file that has a say in the generated code."""
     package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for layer in ("graph", "schedule", "codegen", "runtime"):
-        for path in sorted((package / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    layers = ("graph", "schedule", "codegen", "runtime")
+    sources = [path.read_bytes() for layer in layers for path in sorted((package / layer).rglob("*.py"))]
+    # A zipped or frozen package has none to read, and must not take another version's kernels for its own.
+    return hashlib.sha256(b"".join(sources) or os.urandom(16)).hexdigest()
 
 
 def _renew_lock() -> None:

@@ -1,5 +1,8 @@
 """The CUDA Array Interface and DLPack, in both directions."""
 
+import ctypes
+import functools
+import struct
 import weakref
 from types import SimpleNamespace
 
@@ -8,10 +11,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import fusedsl
 from fusedsl import to_device
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 
 pytestmark = pytest.mark.gpu
+needs_versioned_capsules = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs versioned capsules"
+)
 
 HOST = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -80,7 +87,7 @@ def test_a_capsule_keeps_the_array_for_just_as_long_as_it_is_in_use(hold):
     assert alive() is None
 
 
-@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs versioned capsules")
+@needs_versioned_capsules
 def test_read_only_survives_both_protocols():
     array = to_device(HOST)
     frozen = as_device_array(by_interface(array, data=(array.pointer, True)))
@@ -142,3 +149,72 @@ def test_interfaces_that_would_fault_are_refused():
             as_device_array(by_interface(array, **changes))
     with pytest.raises(TypeError, match="masked"):
         as_device_array(by_interface(array, mask=array))
+
+
+def fields_of(capsule):
+    """A versioned capsule's header and tensor, read by the layout in dlpack.h and not by our own."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    layout = struct.Struct("IIPPQ" + "PiiiBBHPPQ")
+    names = "major minor context deleter flags data device_type device_id ndim code bits lanes shape strides"
+    seen = dict(
+        zip([*names.split(), "offset"], layout.unpack(ctypes.string_at(address, layout.size)), strict=True)
+    )
+    for name in ("shape", "strides"):
+        seen[name] = struct.unpack(f"{seen['ndim']}q", ctypes.string_at(seen[name], 8 * seen["ndim"]))
+    return SimpleNamespace(**seen)
+
+
+@needs_versioned_capsules
+@pytest.mark.parametrize(
+    ("dtype", "code"), [("i2", 0), ("u8", 1), ("f2", 2), (ml_dtypes.bfloat16, 4), ("c8", 5), ("?", 6)]
+)
+def test_a_capsule_has_the_layout_of_dlpack_h(dtype, code):
+    array = to_device(HOST.astype(dtype))[::-1, 1::2]
+    seen = fields_of(array.__dlpack__(max_version=(1, 9)))
+    assert (seen.major, seen.flags, seen.device_type, seen.device_id) == (1, 0, 2, 0) and seen.deleter
+    assert (seen.code, seen.bits, seen.lanes) == (code, 8 * array.itemsize, 1)
+    assert (seen.data + seen.offset, seen.shape, seen.strides) == (array.pointer, (3, 2), (-4, 2))
+
+
+@needs_versioned_capsules
+def test_a_capsules_name_and_flags():
+    array = to_device(HOST)
+    assert all('"dltensor"' in repr(array.__dlpack__(max_version=old)) for old in (None, (0, 8)))
+    export = functools.partial(array.__dlpack__, max_version=(1, 0))
+    requests = [{"copy": False}, {"copy": True}, {"dl_device": (1, 0)}, {"dl_device": (2, 0), "stream": 2}]
+    assert [fields_of(export(**request)).flags for request in requests] == [0, 2, 2, 0]
+    array.writeable = False
+    assert [fields_of(export(copy=copy, stream=-1)).flags for copy in (None, True)] == [1, 2]
+    assert fields_of(array[:0].__dlpack__(max_version=(1, 0))).data == 0
+
+
+def test_what_dlpack_cannot_say_is_refused():
+    for host in (np.zeros(2, "M8[s]"), np.zeros(2, "i4,f4")):
+        with pytest.raises(BufferError):
+            to_device(host).__dlpack__()
+    with pytest.raises(BufferError):
+        to_device(HOST).__dlpack__(dl_device=(10, 0))
+    with pytest.raises(ValueError, match="no stream on the CPU"):
+        to_device(HOST).__dlpack__(dl_device=(1, 0), stream=1)
+
+
+def test_a_copy_is_made_on_the_consumers_stream(foreign, new_stream):
+    stream = new_stream()
+    source = foreign(stream)
+    array = source._memory
+    source.fill(7)  # pending on the consumer's stream only
+    copying = SimpleNamespace(
+        __dlpack__=lambda **_: array.__dlpack__(copy=True, stream=stream), __dlpack_device__=lambda: (2, 0)
+    )
+    with fusedsl.stream(stream):
+        assert (as_device_array(copying).copy_to_host() == 7).all()
+
+
+def test_the_interface_holds_plain_python_values():
+    result = fusedsl.fuse(lambda x, n: (x + 1).reshape(n, -1).T)(to_device(HOST), np.int64(2))
+    interface = result.__cuda_array_interface__
+    numbers = (*interface["shape"], *interface["strides"], interface["data"][0], interface["stream"])
+    assert {type(number) for number in numbers} == {int} and interface["data"][1] is False
+    records = np.zeros(2, "i4,f4")
+    assert np.dtype(to_device(records).__cuda_array_interface__["descr"]) == records.dtype

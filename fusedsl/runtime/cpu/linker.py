@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+# An unloaded library leaves 8 KB in its JIT, which are freed only with the JIT's last library.
+_LIBRARIES_PER_JIT = 32
 _library_numbers = itertools.count()
 
 
@@ -22,12 +24,13 @@ class CompactLibrary:
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         for symbol, address in imports.items():
             builder.import_symbol(symbol, address)
-        self._name = f"fusedsl.{next(_library_numbers)}"
+        number = next(_library_numbers)
+        self._name, self._jit = f"fusedsl.{number}", _jit(number // _LIBRARIES_PER_JIT)
         # Dropping any one tracker unloads the whole library.
-        self._trackers = [builder.link(_jit(), self._name)]
+        self._trackers = [builder.link(self._jit, self._name)]
 
     def find(self, symbol: str) -> int:
-        self._trackers.append(_jit().lookup(self._name, symbol))
+        self._trackers.append(self._jit.lookup(self._name, symbol))
         return int(self._trackers[-1][symbol])
 
 
@@ -48,6 +51,6 @@ class PortableLibrary:
         raise RuntimeError(f"Symbols not found: [ {symbol} ]")
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from contextlib import nullcontext
 from math import prod
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusedsl.runtime.cuda import dlpack
+from fusedsl.runtime.cuda import dlpack, streams
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_at, gpu_named
 from fusedsl.runtime.cuda.loans import Loan, loans_of
 from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
@@ -187,16 +188,21 @@ class DeviceArray:
                 raise BufferError(
                     f"an array on {self.device} cannot be exported to DLPack device {dl_device}"
                 )
+            if stream is not None:
+                raise ValueError(f"DLPack allows no stream on the CPU, and got stream={stream}")
             host = self.copy_to_host()
             tensor = dlpack.Tensor(host.ctypes.data, host.shape, host.strides, host.dtype, True, host)
             return dlpack.capsule_of(tensor, (dlpack.CPU, 0), max_version, copied=True)
         consumer = LEGACY_STREAM if stream is None else operator.index(stream)
         if consumer == 0 or consumer < -1:
             raise ValueError(f"DLPack does not allow stream={stream} on CUDA: the default stream is 1")
-        array = self.copy() if copy else self
+        array = self
+        if copy:  # DLPack wants it made on the consumer's stream.
+            with nullcontext() if consumer == -1 else streams.stream(consumer):
+                array = self.copy()
         tensor = dlpack.Tensor(array.pointer, array.shape, array.strides, array.dtype, array.writeable, array)
         capsule = dlpack.capsule_of(tensor, self.__dlpack_device__(), max_version, copied=bool(copy))
-        if consumer not in (array.stream, -1):
+        if consumer != -1 and not consumer == self.stream == array.stream:
             gpu = gpu_named(self.device)
             with gpu.current():
                 gpu.order(array.stream, consumer)

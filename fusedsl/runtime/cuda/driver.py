@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -68,6 +68,16 @@ def device_attribute(index: int, name: str) -> int:
     return int(check(api().cuDeviceGetAttribute(attribute, check(api().cuDeviceGet(index)))))
 
 
+@contextmanager
+def made_current(driver: Any, context: Any) -> Iterator[None]:
+    before = check(driver.cuCtxGetCurrent())
+    try:  # Unlike a pop, putting back is right whether or not Ctrl-C came before the switch.
+        check(driver.cuCtxSetCurrent(context))
+        yield
+    finally:
+        driver.cuCtxSetCurrent(before)
+
+
 class Gpu:
     def __init__(self, index: int) -> None:
         self.api = api()
@@ -82,14 +92,9 @@ class Gpu:
         with self.current():
             self._join_event = self.new_event()
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Make this the thread's device for a while."""
-        check(self.api.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            self.api.cuCtxPopCurrent()
+        return made_current(self.api, self.context)
 
     def new_event(self) -> Any:
         return check(self.api.cuEventCreate(self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING))

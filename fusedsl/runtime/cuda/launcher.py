@@ -124,10 +124,11 @@ class Launcher:
         row += arguments[given:]
 
         api, loans = gpu.api, self._loans
-        switched = api.cuCtxGetCurrent()[1] != gpu.context
-        if switched:
-            check(api.cuCtxPushCurrent(gpu.context))
+        before = api.cuCtxGetCurrent()[1]
+        switched = before != gpu.context
         try:
+            if switched:
+                check(api.cuCtxSetCurrent(gpu.context))
             with gpu.lock:
                 for other in other_streams:
                     gpu.order(other, handle)
@@ -145,6 +146,6 @@ class Launcher:
                     if borrowed != loans.unfenced or loans.fenced or stream is not DEFAULT:
                         loans.note_launch(borrowed, handle)
         finally:
-            if switched:
-                api.cuCtxPopCurrent()
+            if switched and before is not None:
+                api.cuCtxSetCurrent(before)
         return results

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check, made_current
 
 _PER_THREAD_STREAM = 2
 
@@ -75,8 +75,5 @@ def handle_of(s: Any) -> int | None:
 
 def _device_of(handle: int) -> int:
     driver = api()
-    check(driver.cuCtxPushCurrent(check(driver.cuStreamGetCtx(handle))))
-    try:
+    with made_current(driver, check(driver.cuStreamGetCtx(handle))):
         return int(check(driver.cuCtxGetDevice()))
-    finally:
-        driver.cuCtxPopCurrent()
