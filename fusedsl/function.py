@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from fusedsl import plain
 from fusedsl.caches import CacheInfo, Caches, Entry
-from fusedsl.graph.trees import Structure, flatten
+from fusedsl.graph.trees import Structure
 from fusedsl.hosts import NoValues, Planning, Running
 from fusedsl.misses import explain_miss
 from fusedsl.options import Options, OptionValues
@@ -20,12 +21,15 @@ from fusedsl.plan import Plan
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.executor import Executable
 from fusedsl.shortcuts import MISS, shortcut_to
-from fusedsl.tracing.arguments import converted, trace_key
+from fusedsl.tracing.arguments import converted, flatten_call, trace_key
 from fusedsl.tracing.purity import Inlined
 from fusedsl.tracing.trace import Finished, Trace, run_body
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+
+_log = logging.getLogger("fusedsl")
 
 
 class FusedFunction(Inlined, Generic[P, R]):
@@ -85,6 +89,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         found = self._traced(args, kwargs, structure, leaves, inputs, host)
         if isinstance(found, Finished):
             self.last_miss = f"the Python body runs on every call: {found.obstacle}"
+            _log.info("%r: %s", self, self.last_miss)
             return found.result
         trace, executable = found
         entry: Entry = host.entry(key, executable, inputs, trace)
@@ -101,7 +106,7 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> tuple[Trace, Executable] | Finished:
         """A trace that serves this call, with `inputs` extended to its program's."""
         caches, is_call = self._caches, not isinstance(host, Planning)
-        kinds = structure or len(args), *map(trace_key, inputs)
+        kinds = structure or len(args), *map(trace_key, leaves, inputs)
         for known, trace, executable in caches.traces:
             if known == kinds and trace.admit(inputs) is None and trace.fits(inputs):
                 if is_call:
@@ -110,8 +115,9 @@ class FusedFunction(Inlined, Generic[P, R]):
             del inputs[len(leaves) :]
         if is_call:
             self.last_miss = explain_miss(caches.traces, kinds, inputs)
+            _log.info("tracing %r: %s", self, self.last_miss)
         caches.body_runs += 1
-        structure = structure or flatten((args, kwargs), [])
+        structure = structure or flatten_call(args, kwargs, [])
         outcome = run_body(
             self.__wrapped__, (args, kwargs), structure, leaves, inputs, host, keeps_effects=is_call
         )
@@ -146,6 +152,13 @@ class FusedFunction(Inlined, Generic[P, R]):
         self._caches = Caches(self._options.cache_size, self._options.controls)
         self.last_miss = None
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: FusedFunction[Concatenate[Any, Q], R], instance: object, owner: Any = None
+    ) -> FusedMethod[Q, R]: ...
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else FusedMethod(self, instance)
 
@@ -159,20 +172,22 @@ class FusedFunction(Inlined, Generic[P, R]):
         return f"<fused {self.__wrapped__!r}>"
 
 
-class FusedMethod(Inlined):
+class FusedMethod(Inlined, Generic[P, R]):
     """A fused function bound to an instance, whose `plan` is bound too."""
 
-    def __init__(self, function: FusedFunction[..., Any], instance: Any) -> None:
+    def __init__(self, function: FusedFunction[..., R], instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
         self.__wrapped__ = MethodType(function.__wrapped__, instance)
+        for name in ("__doc__", "__module__", "__annotations__"):  # or this class's own would be found
+            setattr(self, name, getattr(function, name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__func__(self.__self__, *args, **kwargs)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         return self.__func__.plan(self.__self__, *args, **kwargs)
 
-    def with_options(self, **options: Unpack[OptionValues]) -> FusedMethod:
+    def with_options(self, **options: Unpack[OptionValues]) -> FusedMethod[P, R]:
         return FusedMethod(self.__func__.with_options(**options), self.__self__)
 
     def __getattr__(self, name: str) -> Any:
@@ -190,7 +205,7 @@ def _taken_apart(args: Any, kwargs: Any) -> tuple[Structure, Sequence[Any], list
         if None not in parts:
             return None, args, [leaf for leaf, _ in pairs], tuple(parts)
     leaves: list[Any] = []
-    structure = flatten((args, kwargs), leaves)
+    structure = flatten_call(args, kwargs, leaves)
     pairs = [converted(leaf) for leaf in leaves]
     return structure, leaves, [leaf for leaf, _ in pairs], (*(part for _, part in pairs), structure)
 

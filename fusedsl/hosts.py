@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,11 +14,15 @@ from fusedsl.options import Options
 from fusedsl.plan import Segment, segment_of_break, segments_of
 from fusedsl.runtime.arrays import Spec, signature_of
 from fusedsl.runtime.executor import Executable, Measured, Runner, Scheduled
+from fusedsl.runtime.kinds import with_streams_of
+from fusedsl.runtime.staging import staged, staging_for
 from fusedsl.schedule.steps import LibraryStep
 from fusedsl.tracing.session import Break
 from fusedsl.tracing.trace import Trace
 from fusedsl.tuning.autotune import tuning_runner, with_winners
 from fusedsl.tuning.trials import private_copy
+
+_log = logging.getLogger("fusedsl")
 
 # `explore` sets this to see each program of a plan with its inputs, which a Plan does not keep alive.
 # It also gets the index of each kernel step's segment.
@@ -39,6 +44,7 @@ class Running:
         self, executable: Executable, inputs: Sequence[Any]
     ) -> tuple[Measured, list[Scheduled], set[int]]:
         """The last result numbers the kernel steps that `autotune` has yet to time."""
+        inputs = staged(executable.program, inputs)
         measured = executable.measure(inputs)
         template = measured.template
         for step in template.segments if self.options.strict else ():
@@ -63,17 +69,24 @@ class Running:
     ) -> Entry:
         measured, scheduled, untuned = self.schedule(executable, inputs)
         template, counts = measured.template, self.caches.counts
+        _log.debug("planned %d kernel segment(s): %s", len(scheduled), [each.schedule for each in scheduled])
+        for step in template.segments:
+            if isinstance(step, LibraryStep):
+                _log.info("fallback at %s: %s", step.operation.location, step.reason.text)
         if trace:
             self.require_all_overrides_used(len(template.segments))
 
-        def hand_over(tuned: Runner) -> None:
-            entry.run = tuned
+        stage, kinds = staging_for(executable.program, inputs), trace.kinds if trace else {}
+
+        def hand_over(runner: Runner) -> None:
+            entry.run = with_streams_of(kinds, stage(runner))
 
         if untuned:
             run = tuning_runner(measured, scheduled, untuned, counts, hand_over)
         else:
             run = template.bind(scheduled, measured.fixed, counts)
         entry = Entry(key, run, {slot: inputs[slot] for slot in template.steering}, trace)
+        hand_over(run)
         self.caches.add(entry)
         return entry
 
@@ -90,10 +103,11 @@ class Running:
         entry = next(found, None) or self.entry(key, executable, inputs, None)
         entry.used = self.caches.clock()
         if self.options.schedule:
-            self.segment_count += len(executable.measure(inputs).template.segments)
+            self.segment_count += len(executable.measure(staged(program, inputs)).template.segments)
         return entry.run(inputs)
 
     def note_break(self, event: Break) -> None:
+        _log.info("graph break at %s: %s", event.location, event.cause)
         self.segment_count += 1
 
     def allow_break(self, event: Break) -> None:
@@ -119,6 +133,7 @@ class Planning(Running):
 
     def describe(self, executable: Executable, inputs: Sequence[Any]) -> None:
         self.segment_count = len(self.segments)
+        inputs = staged(executable.program, inputs)
         measured, scheduled, _ = self.schedule(executable, inputs)
         if observe := plan_observer.get():
             observe(measured, scheduled, inputs, self.kernel_indices(measured))

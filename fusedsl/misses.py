@@ -39,6 +39,12 @@ def explain_miss(
             if type(leaf) in ARRAY_TYPES
             else repr(leaf)
         )
+        if (
+            type(leaf) in ARRAY_TYPES
+            and isinstance(old := latest[at + 1], tuple)
+            and old[:3] == kinds[at + 1][:3]
+        ):
+            now = "another kind of array"
         return f"{traces[0][1].names[at]} is now {now}"
     extended = list(inputs)
     change = trace.admit(extended)

@@ -25,6 +25,10 @@ def is_fusable(dtype: DType) -> bool:
     return dtype.isnative and (name_of(dtype) in ITEMSIZE or name_of(dtype) in ("complex64", "complex128"))
 
 
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
 def is_half(dtype: DType) -> bool:
     return name_of(dtype) in HALVES
 

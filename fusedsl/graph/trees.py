@@ -58,14 +58,14 @@ def refill(container: Any, keys: tuple[Any, ...] | None, items: Iterable[Any]) -
     return container
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Structure:
-    """Append the leaves of `tree` to `leaves`."""
+def flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None = None) -> Structure:
+    """Append the leaves of `tree` to `leaves`. `is_leaf` picks the containers to leave whole."""
     kind: type = type(tree)
-    if not is_container(kind):
+    if not is_container(kind) or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return None
     keys, items = children(tree)
-    return kind, keys, keys and exact_key(keys), tuple([flatten(child, leaves) for child in items])
+    return kind, keys, keys and exact_key(keys), tuple([flatten(child, leaves, is_leaf) for child in items])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

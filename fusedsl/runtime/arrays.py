@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
-from fusedsl.graph.dtypes import DType, is_fusable, part_of
+from fusedsl.graph.dtypes import DType, is_fusable, native, part_of
 from fusedsl.graph.views import dense_strides
 from fusedsl.runtime.cuda.array import DeviceArray
 
@@ -59,11 +59,22 @@ def spec(
 
 
 ARRAY_TYPES = (np.ndarray, DeviceArray, Spec)
+_MAX_OVERLAP_WORK: Any = 1000  # past this many steps, NumPy's exact test answers "maybe"
 
 
 def is_traceable(array: Any) -> bool:
+    """Whether kernels can address it as it is."""
     itemsize = type(array) in ARRAY_TYPES and _element_size(array.dtype)
     return bool(itemsize) and math.gcd(itemsize, *array.strides) == itemsize
+
+
+def needs_staging(array: Any) -> bool:
+    """Whether it is a byte-swapped or packed array of numbers, of which kernels take a clean copy."""
+    return type(array) is np.ndarray and not is_traceable(array) and bool(_element_size(native(array.dtype)))
+
+
+def can_be_input(array: Any) -> bool:
+    return is_traceable(array) or needs_staging(array)
 
 
 @lru_cache(maxsize=256)
@@ -93,18 +104,29 @@ def is_writeable(array: Any) -> bool:
 
 
 def is_same_array(a: Any, b: Any) -> bool:
-    """A foreign device array gets a new view in each call."""
+    """Whether two views, which another library's array gets anew in each call, are of one array."""
     return a is b or (
-        type(a) is type(b) is DeviceArray
-        and (a.pointer, a.shape, a.strides) == (b.pointer, b.shape, b.strides)
+        type(a) is type(b) is not Spec
+        and (address_of(a), a.shape, a.strides) == (address_of(b), b.shape, b.strides)
     )
+
+
+def address_of(array: Any) -> int:
+    return int(array.__array_interface__["data"][0] if type(array) is np.ndarray else array.pointer)
+
+
+def snapshot(array: Any) -> Any:
+    return array.copy(order="K") if type(array) is np.ndarray else array.copy()
 
 
 def may_overlap(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or type(a) is Spec:
         return False
     if type(a) is np.ndarray:
-        return np.may_share_memory(a, b)
+        if not np.may_share_memory(a, b):
+            return False
+        # Fields of packed records interleave, and would each have to run alone if taken to overlap.
+        return (is_traceable(a) and is_traceable(b)) or np.may_share_memory(a, b, _MAX_OVERLAP_WORK)
     (a_low, a_high), (b_low, b_high) = _byte_range(a), _byte_range(b)
     return a_low < b_high and b_low < a_high
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +20,8 @@ from fusedsl.runtime.backend import CompileCounts
 MAX_KERNELS = 1024
 
 T = TypeVar("T")
+
+_log = logging.getLogger("fusedsl")
 
 _loaded: OrderedDict[str, Any] = OrderedDict()
 # Held for a miss only. The compilers run one thread at a time in any case, and threads that miss
@@ -62,9 +66,12 @@ def _read_or_build(
         with suppress(RuntimeError, ValueError):  # Whole, but refused by the loader: build it anew.
             kernel = load(code)
             counts.disk_hits += 1
+            _log.debug("read a kernel of %d bytes from %s", len(code), disk_cache.folder())
             return kernel
+    start = time.perf_counter()
     code = build()
     counts.compiles += 1
+    _log.info("compiled a kernel of %d bytes in %.2f s", len(code), time.perf_counter() - start)
     kernel = load(code)
     disk_cache.write(key, code)
     return kernel

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.symbolic import exact_key
-from fusedsl.graph.trees import Structure, is_container
-from fusedsl.runtime.arrays import ARRAY_TYPES, signature_of
+from fusedsl.graph.trees import Structure, flatten, is_container
+from fusedsl.runtime.arrays import ARRAY_TYPES, needs_staging, signature_of
 from fusedsl.runtime.cuda.foreign import QUICK_TYPES, as_device_array, is_device_array
+from fusedsl.runtime.kinds import kind_of
 from fusedsl.tracing import purity
+from fusedsl.tracing.lists import is_long_list
 from fusedsl.tracing.numbers import is_number
 from fusedsl.tracing.sites import identifier
 
@@ -25,6 +27,10 @@ def is_symbolic(leaf: Any) -> bool:
     )
 
 
+def flatten_call(args: Any, kwargs: Any, leaves: list[Any]) -> Structure:
+    return flatten((args, kwargs), leaves, is_long_list)
+
+
 def converted(leaf: Any) -> tuple[Any, Hashable]:
     """A leaf as a program takes it, and its part of a plan's key, which a container lacks."""
     kind: type = type(leaf)
@@ -33,6 +39,12 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
     elif kind is float or kind is int:
         return leaf, kind
     elif kind not in ARRAY_TYPES:
+        if library := kind_of(leaf):
+            view = library.view(leaf)
+            return view, (signature_of(view), _provenance(leaf))
+        if is_long_list(leaf):
+            array = np.array(leaf)
+            return array, (signature_of(array), list)
         if is_container(kind):
             return leaf, None
         if kind.__module__.startswith("fusedsl.tracing"):  # a stand-in, from a trace that this call joins
@@ -45,14 +57,28 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
     return leaf, signature_of(leaf)
 
 
-def trace_key(leaf: Any) -> Hashable:
-    """The part of a converted leaf that a trace depends on, whatever its guards say."""
-    return (len(leaf.shape), leaf.dtype, leaf.device) if type(leaf) in ARRAY_TYPES else converted(leaf)[1]
+def _provenance(original: Any) -> Hashable:
+    """What the body and its results make of an array, beyond what its view shows."""
+    library = kind_of(original)
+    return (library, library.is_lazy(original)) if library else type(original) is list
 
 
-def default_device(leaves: Sequence[Any]) -> str:
+def trace_key(original: Any, leaf: Any) -> Hashable:
+    """The part of a leaf, as given and as converted, that a trace depends on, whatever its guards say."""
+    if type(leaf) not in ARRAY_TYPES:
+        return converted(leaf)[1]
+    return len(leaf.shape), leaf.dtype, leaf.device, needs_staging(leaf), _provenance(original)
+
+
+def resident(originals: Sequence[Any], leaves: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The arguments that live on a device, as given and as converted. A list goes wherever it is needed."""
+    pairs = zip(originals, leaves, strict=False)
+    return [(given, leaf) for given, leaf in pairs if type(leaf) in ARRAY_TYPES and type(given) is not list]
+
+
+def default_device(arrays: Sequence[Any]) -> str:
     """Where to make what depends on no argument: the arguments' device, if they agree on one."""
-    devices = {x.device for x in leaves if type(x) in ARRAY_TYPES and (x.shape or x.device != "cpu")}
+    devices = {x.device for x in arrays if x.shape or x.device != "cpu"}
     return str(devices.pop()) if len(devices) == 1 else "cpu"
 
 

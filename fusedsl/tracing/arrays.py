@@ -130,6 +130,7 @@ def require_writeable(array: Proxy) -> None:
         raise TypeError(f"'numpy.{array.dtype.name}' object does not support item assignment")
     writeable = array._writeable
     if writeable and storage.real is not None:
+        session.note_change(storage)
         session.described(storage)
         assert storage.slot is not None
         writeable = session.facts.holds(is_writeable, given(storage.slot))

@@ -10,8 +10,10 @@ import numpy as np
 
 from fusedsl.graph.node import Operation
 from fusedsl.graph.trees import leaves_of, map_leaves
-from fusedsl.runtime.arrays import is_traceable, may_overlap
+from fusedsl.runtime.arrays import can_be_input, is_traceable, may_overlap
 from fusedsl.runtime.backend import backend_for
+from fusedsl.runtime.kinds import kind_of
+from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.runtime.library import call_on
 from fusedsl.tracing.arrays import as_array, constant_array, current, read, write
 from fusedsl.tracing.numbers import force
@@ -77,6 +79,34 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
     return values
 
 
+def handed_over(proxy: Proxy, kind: Kind) -> Any:
+    """The real array as `kind`, whose library may keep it and change it."""
+    session, storage = proxy._session, proxy._storage
+    cause = "an array goes to code that cannot be traced"
+    session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
+    values = _real(proxy)
+    if isinstance(values, np.generic):
+        return kind.wrap(values)
+    _expose(session, storage.real)
+    is_own = kind_of(storage.original) is kind
+    return kind.wrap_view(values, storage.original) if is_own else kind.wrap(values)
+
+
+def entered(session: Session, leaf: Any) -> Any:
+    """A proxy for a real array that turns up in the middle of a trace; any other leaf as it is."""
+    kind = kind_of(leaf)
+    if kind is None and type(leaf) is not np.ndarray:
+        return leaf
+    array = kind.view(leaf) if kind else leaf
+    if not can_be_input(array):
+        return leaf
+    session.catch_up(array)
+    original = leaf if kind else None
+    return Proxy(
+        session, session.mirror(array, exposed=True, movable=array.device == "cpu", original=original)
+    )
+
+
 def _expose(session: Session, array: Any) -> None:
     for storage in list(session.storages):
         if storage.real is not None and may_overlap(storage.real, array):
@@ -106,6 +136,10 @@ def run_by_numpy(
         session.graph.recording = None
     device = device or session.default_device
     session.flush(Break(operation.name, operation.index, operation.location, cause, device))
+    if mutates:
+        named = [args[0]] if function in MUTATORS and args else leaves_of(kwargs.get("out"))
+        for proxy in [each for each in named if is_proxy(each)] or proxies:
+            session.note_change(proxy._storage)
     real = {id(proxy): _real(proxy) for proxy in proxies}
     for proxy in proxies:
         proxy._storage.known = None

@@ -13,8 +13,7 @@ import numpy as np
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.graph.trees import leaves_of, map_leaves
-from fusedsl.runtime.arrays import is_traceable
-from fusedsl.tracing import breaks, methods, purity, selections
+from fusedsl.tracing import breaks, lists, methods, purity, selections
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -40,6 +39,8 @@ def dispatch(
     try:
         if function in (methods.demand, methods.expose):
             return breaks.real_values(args[0], exposing=function is methods.expose)
+        if function is methods.hand_over:
+            return breaks.handed_over(*args)
         return _user_call(session, function, args, kwargs)
     finally:
         active.reset(token)
@@ -49,13 +50,14 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     real_arrays: dict[int, Any] = {}  # by the id of the proxy that each gets for this call
 
     def traced(leaf: Any) -> Any:
-        if type(leaf) is not np.ndarray or not is_traceable(leaf):
-            return leaf
-        session.catch_up(leaf)
-        proxy = Proxy(session, session.mirror(leaf, exposed=True, movable=True))
-        real_arrays[id(proxy)] = leaf
+        if type(leaf) is lists.LongList:  # a keyword, or an item of a list
+            return leaf.copy()
+        if (proxy := breaks.entered(session, leaf)) is not leaf:
+            real_arrays[id(proxy)] = leaf
         return proxy
 
+    if any(isinstance(arg, list) for arg in args):
+        args = lists.as_operands(function, args, kwargs)
     args, kwargs = map_leaves(traced, (tuple(args), kwargs))
     operands, writes = leaves_of((args, kwargs)), session.write_count
     site = current_site()

@@ -57,6 +57,10 @@ class Effects:
             self._lent.append(Lent(real, copy, keys, seen))
         return copy
 
+    def note_loan(self, real: list[Any], copy: list[Any]) -> None:
+        """The body gets this copy of a list of numbers."""
+        self._lent.append(Lent(real, copy, None, tuple(real)))
+
     def _track(
         self, key: Hashable, read: Callable[[], list[Any]], assign: Setter, delete: Callable[[], Any]
     ) -> None:

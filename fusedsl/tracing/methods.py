@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-# These three mark requests of the session. `dispatch` answers them, and never calls them.
+# These four mark requests of the session. `dispatch` answers them, and never calls them.
 
 
 def demand(array: Any) -> Any:
@@ -17,6 +17,10 @@ def demand(array: Any) -> Any:
 
 def expose(array: Any) -> Any:
     """The real host array, for code that we cannot see."""
+
+
+def hand_over(array: Any, kind: Any) -> Any:
+    """The real array, as that kind, for its library's code."""
 
 
 def namespace() -> Any:

@@ -149,6 +149,8 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def method(self: SymbolicNumber, other: Any) -> Any:
+        if type(other) is not list and other.__class__ is list:  # a long list's stand-in
+            other = other.copy()
         if type(other) in (list, tuple, str):  # repetition, or a comparison that is simply false
             return function(other, force(self)) if reflected else function(force(self), other)
         if not is_number(other):

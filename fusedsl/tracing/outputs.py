@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.dtypes import is_fusable
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Expr
 from fusedsl.graph.trees import assemble, children, is_container, same_items
 from fusedsl.graph.views import Order
 from fusedsl.runtime.arrays import is_traceable
+from fusedsl.runtime.kinds import as_result, kind_of
 from fusedsl.tracing import purity, selections
 from fusedsl.tracing.arrays import constant_array, read
 from fusedsl.tracing.numbers import SymbolicNumber, symbolic
@@ -27,19 +29,29 @@ Maker = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Any]
 
 
 class Outputs:
-    """`wanted` lists what the program must compute, and `make` builds the returned tree from that."""
+    """`wanted` lists what the program must compute, and `make` builds the returned tree from that.
 
-    def __init__(self, tree: Any, watcher: Watcher, arguments: dict[Storage, int]) -> None:
+    If the body `stored` values outside itself, the tree is a tuple of its result and those.
+    """
+
+    def __init__(
+        self, result: Any, stored: list[Any], watcher: Watcher, arguments: dict[Storage, int]
+    ) -> None:
         self._watcher, self._session, self._arguments = watcher, watcher.session, arguments
         self.wanted: list[tuple[Node, Order]] = []
         self._proxies: dict[int, Proxy] = {}
-        self._find(tree, set())
+        self._find((result, stored), set())
         selections.resolve(self._proxies.values())
         self._can_replay = watcher.obstacle is None and not self._session.has_flushed
         self._sharers = Counter(proxy._storage for proxy in self._proxies.values())
         self._places: dict[Storage, int] = {}
         self._makers: dict[int, Maker] = {}
-        self.make = self._maker(tree)
+        self._is_returned = True
+        self.make = returned = self._maker(result)
+        if stored:
+            self._is_returned = False
+            makers = [returned, *map(self._maker, stored)]
+            self.make = lambda *sources: tuple([maker(*sources) for maker in makers])
 
     def _is_opened(self, value: Any) -> bool:
         """A container that the body was lent comes back as the caller's own."""
@@ -67,6 +79,11 @@ class Outputs:
         if self._can_replay and type(value) is np.ndarray and is_traceable(value):
             return self._array(constant_array(value))  # each call gets its own
         real = self._watcher.originals.get(id(value), value)
+        is_numeric = (type(value) is np.ndarray or isinstance(value, np.generic)) and is_fusable(value.dtype)
+        if is_numeric and self._is_returned and self._session.kinds.get("cpu"):  # NumPy made it, unfused
+            if type(value) is np.ndarray:
+                self._watcher.give_up("it returns an array that it did not make")
+            return self._as_result(lambda *_: value)
         if not purity.is_value(real) and not purity.is_constant(real):
             self._watcher.give_up(f"it returns a {type(real).__name__}")
         return lambda *_: real
@@ -90,6 +107,29 @@ class Outputs:
         return make
 
     def _array(self, proxy: Proxy) -> Maker:
+        """What is the caller's keeps its kind, and what is new takes that of the call."""
+        storage, make = proxy._storage, self._bare_array(proxy)
+        if storage.original is None or proxy._is_scalar:
+            return self._as_result(make)
+        if not proxy._steps or (kind := kind_of(storage.original)) is None:
+            return make
+        original = self.original(storage)
+        return lambda *sources: kind.wrap_view(make(*sources), original(*sources))
+
+    def _as_result(self, make: Maker) -> Maker:
+        kinds = self._session.kinds
+        return (lambda *sources: as_result(kinds, make(*sources))) if any(kinds.values()) else make
+
+    def original(self, storage: Storage) -> Maker:
+        """Finds the argument or captured array, as the caller has it, that a storage mirrors."""
+        slot, origin_slot, array = self._arguments.get(storage), storage.origin_slot, storage.original
+        if slot is not None:
+            return lambda leaves, _, __: leaves[slot]
+        if self._can_replay and origin_slot is not None:
+            return lambda _, given, __: given[origin_slot]
+        return lambda *_: array
+
+    def _bare_array(self, proxy: Proxy) -> Maker:
         storage, steps = proxy._storage, proxy._steps
         if storage.real is not None:
             base = self._existing(storage, as_given=not steps)
@@ -109,8 +149,8 @@ class Outputs:
     def _existing(self, storage: Storage, *, as_given: bool) -> Maker:
         slot = storage.slot
         if self._can_replay and slot is not None and not storage.exposed:
-            if as_given and storage in self._arguments:
-                return lambda leaves, _, __: leaves[slot]
+            if as_given and (storage in self._arguments or storage.origin_slot is not None):
+                return self.original(storage)
             return lambda _, given, __: given[slot]
         self._watcher.give_up("it returns an array that it did not make")
         array = storage.original if as_given and storage.original is not None else storage.real

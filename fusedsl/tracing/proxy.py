@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from fusedsl.errors import FusionError
-from fusedsl.graph.dtypes import DType
+from fusedsl.graph.dtypes import DType, native
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import Order
+from fusedsl.runtime.kinds import kind_of
+from fusedsl.runtime.kinds.cupy_arrays import CUPY
+from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.tracing import methods
 from fusedsl.tracing.numbers import force, stand_in
 from fusedsl.tracing.session import Session
@@ -63,7 +66,13 @@ class Proxy:
 
     @property
     def dtype(self) -> DType:
-        return self._steps[-1].dtype if self._steps else self._storage.dtype
+        """Rules see the native type, in which kernels get a byte-swapped array."""
+        return self._stored_dtype if self._owner.site is None else native(self._stored_dtype)
+
+    @property
+    def _stored_dtype(self) -> DType:
+        dtype = self._steps[-1].dtype if self._steps else self._storage.dtype
+        return dtype.newbyteorder() if self._storage.is_swapped and not self._is_scalar else dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -104,9 +113,19 @@ class Proxy:
             return methods.PROPERTIES[name](self)
         if name in methods.METHODS:
             return methods.METHODS[name].__get__(self)
-        if name.startswith("_") or not hasattr(self.__class__, name):
-            raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
-        return methods.unknown_attribute(self, name)
+        if not name.startswith("_"):
+            if hasattr(self.__class__, name):
+                return methods.unknown_attribute(self, name)
+            if (kind := self._kind()) and kind.has_attribute(name):  # such as a tensor's `numpy`
+                return getattr(self._session.dispatch(methods.hand_over, (self, kind), {}), name)
+        raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
+
+    def _kind(self) -> Kind | None:
+        """Which other library's array this would be, if it were returned."""
+        kinds, storage = self._session.kinds, vars(self).get("_storage")  # a selection may have none yet
+        if storage is not None and storage.original is not None:
+            return kind_of(storage.original)
+        return kinds.get(self.device) if any(kinds.values()) else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("real", "imag"):
@@ -131,6 +150,12 @@ class Proxy:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self._session.dispatch(methods.expose, (self,), {}), dtype, copy=copy)
+
+    def __cupy_get_ndarray__(self) -> Any:
+        """Asked for by CuPy's kernels, where code that cannot be watched calls them."""
+        if self.device == "cpu":
+            raise TypeError("CuPy does not take an array that is on the host")
+        return self._session.dispatch(methods.hand_over, (self, CUPY), {})
 
     def __buffer__(self, flags: int) -> memoryview:
         return memoryview(self.__array__())
@@ -193,8 +218,11 @@ def length(array: Proxy) -> Any:
 def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
     def method(self: Proxy, other: Any) -> Any:
         defers = getattr(type(other), "__array_ufunc__", True) is None
-        if defers or (not hasattr(other, "__array_ufunc__") and getattr(other, "__array_priority__", 0) > 0):
+        outranks = not hasattr(other, "__array_ufunc__") and getattr(other, "__array_priority__", 0) > 0
+        if defers or (outranks and not kind_of(other)):
             return NotImplemented
+        if ufunc is np.multiply and self._is_scalar and isinstance(other, list | tuple):
+            return other * self._session.dispatch(methods.demand, (self,), {})  # which repeats it
         if ufunc in (np.equal, np.not_equal) and isinstance(other, str | bytes):
             return np.full_like(self, ufunc is np.not_equal, dtype=bool)
         if ufunc is np.power and form == "" and self.dtype == bool and type(other) is int and other == 2:

@@ -146,7 +146,7 @@ def needs_real_arrays(value: Any) -> bool:
     module = getattr(value, "__module__", None) or type(value).__module__
     package = module.partition(".")[0] if isinstance(module, str) else ""
     if package in sys.stdlib_module_names:  # of these, some look at their caller's frame
-        is_compiled = type(value) is type(len) or package == "ctypes"
+        is_compiled = type(value) is type(len) or package == "ctypes" or module == "json"
         return is_compiled and package not in ("builtins", "sys", "_warnings")
     return package != "fusedsl" and (is_library(package) or not isinstance(value, type))
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
-from fusedsl.graph.dtypes import DType
+from fusedsl.graph.dtypes import DType, native
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Graph, Node
 from fusedsl.graph.program import InputArray, Piece, Program
 from fusedsl.graph.symbolic import Expr, Shape, call, given, item
 from fusedsl.graph.views import Order, order_of
-from fusedsl.runtime.arrays import may_overlap
+from fusedsl.runtime.arrays import may_overlap, needs_staging, snapshot
+from fusedsl.runtime.kinds import ResultKinds, kind_of
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
@@ -83,6 +84,9 @@ class Session:
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self.views: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
         self.written: dict[Storage, None] = {}
+        self.kinds: ResultKinds = {}
+        self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
+        self.behind_copies: list[Any] = []  # the memory of lazy arrays, whose values were copied
         self._begin(inputs)
 
     def _begin(self, inputs: list[Any]) -> None:
@@ -98,6 +102,7 @@ class Session:
     def close(self) -> None:
         """Proxies and stand-ins that outlive the call must not keep its arrays alive."""
         self.is_open, self.failure = False, None
+        self.changed, self.behind_copies = {}, []
         for storage in list(self.storages):
             storage.real = storage.original = None
         self._begin([])
@@ -118,7 +123,11 @@ class Session:
     def mirror(self, array: Any, **fields: Any) -> Storage:
         """A storage for an array that exists already."""
         order = order_of(array.shape, array.strides)
-        return self.track(Storage(array.dtype, order, real=array, **fields))
+        dtype = native(array.dtype)
+        storage = Storage(dtype, order, real=array, is_swapped=dtype is not array.dtype, **fields)
+        if (kind := kind_of(storage.original)) and kind.is_lazy(storage.original):
+            self.behind_copies.append(kind.memory(storage.original))
+        return self.track(storage)
 
     def described(self, storage: Storage) -> InputArray:
         """A mirrored array as one of the program's inputs."""
@@ -135,7 +144,7 @@ class Session:
         if len(array.shape) > 1:
             self.facts.force(call(order_of, *layout))  # new results follow their inputs' order
         sizes = (tuple(item(each, axis) for axis in range(len(array.shape))) for each in layout)
-        self.arrays[slot] = InputArray(name, next(sizes), next(sizes), array.dtype, array.device)
+        self.arrays[slot] = InputArray(name, next(sizes), next(sizes), native(array.dtype), array.device)
 
     def contents(self, storage: Storage) -> Node:
         if storage.node is not None:
@@ -143,7 +152,7 @@ class Session:
         array, slot = self.described(storage), storage.slot
         device = None if storage.movable else array.device
         if storage.exposed:  # it may change before the flush
-            slot = self.new_input(storage.real.copy(order="K")).attr
+            slot = self.new_input(snapshot(storage.real)).attr
             self._describe(slot, storage.name)
             return self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
         storage.node = self.graph.add("input", (), array.shape, array.dtype, (slot, len(self.pieces)), device)
@@ -191,6 +200,18 @@ class Session:
             self.write_count += 1
         storage.node, storage.known = contents, None
 
+    def note_change(self, storage: Storage) -> None:
+        """Before a mirrored array is written."""
+        kind = kind_of(storage.original)
+        memory = kind.memory(storage.original) if kind and self.behind_copies else storage.real
+        if any(may_overlap(memory, each) for each in self.behind_copies):
+            raise ValueError(
+                f"{storage.name!r} cannot be written: a tensor with its conjugate or negative bit set views "
+                "that memory. Pass the tensor's resolve_conj().resolve_neg()"
+            )
+        if kind:
+            self.changed[storage] = storage.original
+
     def aliases(self, storage: Storage) -> list[Storage]:
         mirrors = (other for other in list(self.storages) if other is not storage and other.real is not None)
         return [other for other in mirrors if may_overlap(storage.real, other.real)]
@@ -199,7 +220,7 @@ class Session:
         """After each operation: make its writes visible to whatever else sees the same memory."""
         for storage in list(self.written):
             aliases = self.aliases(storage)
-            if any(each.exposed for each in (storage, *aliases)):
+            if any(each.exposed or (aliases and needs_staging(each.real)) for each in (storage, *aliases)):
                 return self.flush()
             if aliases:
                 return self._seal_live()
@@ -215,7 +236,7 @@ class Session:
         """Code that we cannot see is about to get at this array."""
         self.catch_up(storage.real)
         if storage.slot is not None:  # what was recorded reads the values as they are now
-            self.inputs[storage.slot] = storage.real.copy(order="K")
+            self.inputs[storage.slot] = snapshot(storage.real)
         storage.exposed, storage.node, storage.slot, storage.known = True, None, None, None
 
     # Running what was recorded

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fusedsl.graph.trees import map_leaves
+from fusedsl.runtime.kinds import kind_in
 from fusedsl.tracing import methods, purity
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.proxy import is_proxy
@@ -122,13 +123,26 @@ class Opaque:
         self._real = real
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for arg in args:
+            if type(arg) is list:  # in place, for the callable may change it, as `heapq` does
+                arg[:] = map(force, arg)
         args, kwargs = map_leaves(self._unwrapped, (args, kwargs))
         return self._real(*args, **kwargs)
 
     def _unwrapped(self, leaf: Any) -> Any:
         if is_proxy(leaf):
+            if kind := self._kind_for(leaf):
+                return leaf._session.dispatch(methods.hand_over, (leaf, kind), {})
             return leaf._session.dispatch(methods.expose, (leaf,), {})
-        return leaf._real if type(leaf) is Opaque else _whole(force(leaf))
+        return leaf._real if issubclass(type(leaf), Opaque) else _whole(force(leaf))
+
+    def _kind_for(self, array: Any) -> Any:
+        """CuPy and PyTorch get their own arrays, but a NumPy array stays one."""
+        homes = (getattr(each, "__module__", None) for each in (self._real, *type(self._real).__mro__))
+        kind = next(filter(None, (kind_in(str(home).partition(".")[0]) for home in homes)), None)
+        if kind is None or array.device != "cpu":
+            return kind
+        return kind if array._kind() is kind and getattr(self._real, "__name__", "") != "from_numpy" else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

@@ -26,6 +26,8 @@ class Storage:
     slot: int | None = None  # of `real` among the program's inputs
     name: str = "array"
     original: Any = None  # what the caller gave, of which `real` may be a view
+    origin_slot: int | None = None  # of a captured `original` among the program's inputs
+    is_swapped: bool = False  # `real` has the other byte order, and `dtype` is the native one
     movable: bool = False  # a host array that is uploaded where a device needs it
     exposed: bool = False  # code that we cannot see holds `real`, and may read or change it at any time
     known: np.ndarray[Any, Any] | None = None  # its contents, where they depend on no argument
@@ -62,4 +64,5 @@ def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
         else:
             offset += step.attr * step.dtype.itemsize
         shape = step.shape
-    return backend_for(array.device).view(array, shape, strides, 0 if 0 in shape else offset, steps[-1].dtype)
+    dtype = steps[-1].dtype if array.dtype.isnative else steps[-1].dtype.newbyteorder()
+    return backend_for(array.device).view(array, shape, strides, 0 if 0 in shape else offset, dtype)

@@ -13,6 +13,7 @@ import numpy as np
 
 from fusedsl.graph.trees import leaves_of
 from fusedsl.tracing import purity
+from fusedsl.tracing.lists import LongList, is_long_list
 from fusedsl.tracing.numbers import SymbolicNumber, is_number, lifted, peek
 from fusedsl.tracing.proxy import is_proxy, length
 from fusedsl.tracing.session import active
@@ -40,7 +41,8 @@ def _traced(function: Callable[..., Any], *, converts: bool) -> Callable[..., An
 def _stacking(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def substitute(*args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) in (list, tuple) and any(map(is_proxy, leaves_of(args[0]))):
+        first = args[0] if args else None
+        if _is_long(first) or (type(first) in (list, tuple) and any(map(is_proxy, leaves_of(first)))):
             args = FUNCTIONS[np.array](args[0]), *args[1:]
         return function(*args, **kwargs)
 
@@ -77,7 +79,13 @@ class _Joiner:
 
 def _is_plain_data(tree: Any) -> bool:
     """Other objects, real arrays among them, may share their memory with what is made of them."""
-    return bool(tree) and all(is_proxy(leaf) or is_number(leaf) for leaf in leaves_of(tree))
+    if not tree or _is_long(tree[0]):
+        return bool(tree)
+    return all(is_proxy(leaf) or is_number(leaf) for leaf in leaves_of(tree))
+
+
+def _is_long(value: Any) -> bool:
+    return type(value) is LongList or is_long_list(value)
 
 
 def _len(sized: Any) -> Any:
@@ -86,7 +94,7 @@ def _len(sized: Any) -> Any:
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     stands_in = len(args) == 1 and (
-        is_proxy(args[0]) or type(args[0]) is SymbolicNumber or hasattr(type(args[0]), "_watched")
+        is_proxy(args[0]) or type(args[0]) in (SymbolicNumber, LongList) or hasattr(type(args[0]), "_watched")
     )
     return args[0].__class__ if stands_in else type(*args, **kwargs)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, given, in_order
 from fusedsl.graph.trees import Structure, children, leaves_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap
+from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of, result_kinds
 from fusedsl.tracing import arguments, purity
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.effects import held_by
@@ -41,6 +43,7 @@ class Trace:
     guards: dict[Expr, Any]
     make_outputs: Maker
     names: list[str]
+    kinds: ResultKinds  # of the arguments, whose libraries' streams a call runs on
 
 
 @dataclass
@@ -62,13 +65,17 @@ def run_body(
     keeps_effects: bool = True,
 ) -> Trace | Finished:
     """`call` is (args, kwargs). `inputs` are its converted leaves, and gain the program's other inputs."""
-    session = Session(host, dispatch, inputs, arguments.default_device(inputs))
+    arrays = arguments.resident(leaves, inputs)
+    session = Session(host, dispatch, inputs, arguments.default_device([view for _, view in arrays]))
+    kinds = result_kinds(arrays)
+    session.kinds = dict(kinds)
     session.shows_op_indices = not keeps_effects
     watcher = Watcher(session)
     names = arguments.leaf_names(function, structure)
     storages: dict[Storage, int] = {}
-    token, effects_stand = active.set(session), False
+    token, effects_stand, streams = active.set(session), False, contextlib.ExitStack()
     try:
+        streams.enter_context(on_streams_of(kinds))
         args, kwargs = _stand_ins(call, structure, leaves, names, watcher, storages)
         body = watcher.watch(function, watcher.root(function), getattr(function, "__name__", "the function"))
         try:
@@ -81,12 +88,22 @@ def run_body(
             raise
         outcome = _finish(result, watcher, storages, leaves, keeps_effects)
         effects_stand = keeps_effects
-        return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names)
+        return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names, kinds)
     finally:
+        streams.close()
+        _note_writes(
+            session.changed.values() if keeps_effects and (session.has_flushed or watcher.obstacle) else ()
+        )
         session.close()
         active.reset(token)
         if not effects_stand:
             watcher.effects.undo()
+
+
+def _note_writes(arrays: Iterable[Any]) -> None:
+    for array in arrays:
+        if kind := kind_of(array):
+            kind.note_write(array)
 
 
 def _stand_ins(
@@ -110,6 +127,13 @@ def _stand_ins(
             return watcher.lend(value, keys, items, seen)
         slot = next(slots)
         leaf = session.inputs[slot]
+        if type(value) is list:
+            if id(value) in made:
+                watcher.give_up("it is given one long list twice")
+            else:
+                array = Proxy(session, session.mirror(leaf, slot=slot, name=names[slot], movable=True))
+                made[id(value)] = watcher.lend_long_list(value, array, names[slot])
+            return made[id(value)]
         if type(leaf) in ARRAY_TYPES:
             if id(value) not in made:
                 storage = session.mirror(leaf, slot=slot, name=names[slot], original=value)
@@ -142,7 +166,9 @@ def _finish(
     escapes += held_by([*watcher.effects.unwatched, *returned])
     if escapes:
         watcher.give_up("it changes an object that outlives the call")
-    outputs = Outputs((result, *(value for _, value in escapes)) if escapes else result, watcher, storages)
+    if session.behind_copies and session.write_count:
+        watcher.give_up("it writes to an array, and reads a tensor whose conjugate or negative bit is set")
+    outputs = Outputs(result, [value for _, value in escapes], watcher, storages)
     session.seal(outputs.wanted)
     if watcher.obstacle is None and not session.has_flushed:
         return outputs
@@ -157,7 +183,9 @@ def _finish(
     return Finished(made[0] if escapes else made, obstacle)
 
 
-def _keep(watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list[str]) -> Trace:
+def _keep(
+    watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list[str], kinds: ResultKinds
+) -> Trace:
     session, source = watcher.session, watcher.source
     program, inputs = session.program(), session.inputs
     others = [
@@ -188,4 +216,13 @@ def _keep(watcher: Watcher, outputs: Outputs, leaves: Sequence[Any], names: list
     source.line(
         f"except {source.refer(_GUARD_ERRORS)}: return {source.refer('something that it read is gone')}"
     )
-    return Trace(program, source.build(), sizes.build(), guards, outputs.make, names)
+    make = _noting_writes(outputs.make, [outputs.original(storage) for storage in session.changed])
+    return Trace(program, source.build(), sizes.build(), guards, make, names, kinds)
+
+
+def _noting_writes(make: Maker, written: list[Maker]) -> Maker:
+    def note_and_make(*sources: Sequence[Any]) -> Any:
+        _note_writes([original(*sources) for original in written])
+        return make(*sources)
+
+    return note_and_make if written else make

@@ -11,7 +11,7 @@ import enum
 import functools
 import inspect
 import keyword
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,10 +20,13 @@ import numpy as np
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import exact_key
 from fusedsl.graph.trees import children, is_container, same_items
-from fusedsl.runtime.arrays import is_traceable, signature_of
+from fusedsl.runtime.arrays import can_be_input, signature_of
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
-from fusedsl.tracing import purity
+from fusedsl.runtime.kinds import kind_of
+from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
+from fusedsl.tracing import cupy_names, purity
 from fusedsl.tracing.effects import Effects, cell_contents
+from fusedsl.tracing.lists import LongList
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
@@ -50,6 +53,7 @@ class Watcher:
         self._seen: dict[int, tuple[Any, str, Any]] = {}  # by the id of the real object
         self._paths: dict[str, tuple[Any, Any]] = {}
         self._sets: list[tuple[Any, frozenset[Any], str]] = []
+        self._lists: list[LongList] = []
         self._classes: list[tuple[type, list[Any]]] = []
         self._functions: list[tuple[FunctionType, str, str]] = []
         self._names: set[str] = set()  # all that the code reached mentions
@@ -132,6 +136,9 @@ class Watcher:
         if purity.is_constant(value):
             self._require_same(path, value, label)
             return for_constant(value)
+        if (substitute := cupy_names.substitute_for(value, self)) is not None:
+            self._require_same(path, value, label)
+            return substitute
         if id(value) in self._seen:
             _, first, result = self._seen[id(value)]
             self.require(f"{path} is {first}", changed)
@@ -171,6 +178,8 @@ class Watcher:
             return functools.partial(part("func"), *part("args"), **part("keywords"))
         if isinstance(value, purity.Inlined):
             return part("__wrapped__")
+        if library := kind_of(value):
+            return self._library_array(library, value, path, label)
         if kind is np.ndarray or is_device_array(value):
             return self._array(value, path, label)
         if is_container(kind) and (isinstance(value, tuple) or not purity.user_functions(kind)):
@@ -236,14 +245,30 @@ class Watcher:
             self.lose_sight(f"{label} is read by a method, where it cannot be watched")
         return None
 
-    def _array(self, value: Any, path: str, label: str) -> Any:
-        session = self.session
-        array = value if type(value) is np.ndarray else as_device_array(value)
-        if not is_traceable(array):
+    def _library_array(self, kind: Kind, value: Any, path: str, label: str) -> Any:
+        """One that is left as it is can still meet a proxy, which traces it from there or refuses it."""
+        if kind.refusal(value) or kind.is_lazy(value):
+            self.give_up(f"it reaches {label}, a tensor that cannot be read as it is")
+            return value
+        if kind is not MEMORY_MAPS:
+            device = kind.memory(value).device
+            if self.session.kinds.setdefault(device, kind) is None and device == "cpu":
+                self.give_up(f"it reaches {label}, a tensor, and is called with NumPy arrays")
+                return value
+        unfit = f"{self.root(kind)}.refusal({path}) or {self.root(kind)}.is_lazy({path})"
+        self.require(f"not ({unfit})", f"{label} can no longer be read as it is")
+        return self._array(value, path, label, kind.memory)
+
+    def _array(self, value: Any, path: str, label: str, view: Callable[[Any], Any] = as_device_array) -> Any:
+        session, origin_slot = self.session, None
+        array = value if type(value) is np.ndarray else view(value)
+        if not can_be_input(array):
             self.give_up(f"it reaches {label}, an array of a type that is not traced")
             return value
         if array is not value:
-            path = self._named(f"{self.source.refer(as_device_array)}({path})")
+            origin_slot = session.new_input(value).attr
+            self.captured[origin_slot] = path
+            path = self._named(f"{self.source.refer(view)}({path})")
         signature = self.source.refer(signature_of(array))
         self.require(
             f"{self.source.refer(signature_of)}({path}) == {signature}", f"{label} changed shape or type"
@@ -251,7 +276,7 @@ class Watcher:
         real = session.host.workable(array) if session.has_flushed else array
         name = identifier(label.rpartition(".")[2]) or "captured"
         storage = session.mirror(real, name=name, original=value, movable=array.device == "cpu")
-        storage.slot = session.new_input(real).attr
+        storage.slot, storage.origin_slot = session.new_input(real).attr, origin_slot
         self.captured[storage.slot] = path
         session.catch_up(real)
         if array.device == "cpu" and real is array:
@@ -289,6 +314,21 @@ class Watcher:
         copy = self.effects.lend(real, keys, items, seen)
         if not isinstance(real, tuple | slice):
             self.originals[id(copy)] = real
+        return copy
+
+    def lend_long_list(self, real: list[Any], array: Proxy, label: str) -> LongList:
+        def on_use() -> None:
+            self.give_up(f"it uses {label}, a long list, as a list and not as an array")
+            # Its rows are the caller's own, and a call that fails or only plans must put them back.
+            rows = real
+            while type(rows[0]) in (list, tuple):
+                for row in rows:
+                    self.effects.lend(row, None, items := tuple(row), items)
+                rows = [item for row in rows for item in row]
+
+        self._lists.append(copy := LongList(real, array, on_use))
+        self.effects.note_loan(real, copy)
+        self.originals[id(copy)] = real
         return copy
 
     def _function(self, function: FunctionType, path: str, label: str) -> Any:
@@ -341,6 +381,8 @@ class Watcher:
 
     def check_unseen_uses(self) -> None:
         """After the body has run: what it did to sets, classes and functions went by unseen."""
+        for each in self._lists:
+            each._array = None  # from here on it is we who read it
         for now, before, label in self._sets:
             if now != before:
                 self.give_up(f"it changes {label}")

@@ -413,9 +413,8 @@ def test_arrays_made_in_the_body_are_new_in_each_call():
     [
         np.ma.masked_less(X, 0),
         X.astype(object),
-        X.astype(">f4"),
+        X[:, :1].view(np.matrix),
         np.arange(4).astype("timedelta64[s]"),
-        np.ones(4, "u1,f4")["f1"],
     ],
 )
 def test_types_that_are_not_traced_run_as_they_do_today(array):

@@ -145,13 +145,17 @@ def tensor_of(producer: Any, stream: int) -> Tensor:
     )
 
 
+def bfloat16() -> np.dtype[Any]:
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise ImportError("bfloat16 arrays need ml_dtypes: pip install ml_dtypes") from error
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+
+
 def _dtype_of(tensor: _DLTensor) -> np.dtype[Any]:
     if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1):
-        try:
-            from ml_dtypes import bfloat16
-        except ImportError as error:
-            raise ImportError("bfloat16 arrays need ml_dtypes: pip install ml_dtypes") from error
-        return np.dtype(bfloat16)  # type: ignore[no-any-return]
+        return bfloat16()
     kind = next((kind for kind, code in _TYPE_CODES.items() if code == tensor.code), None)
     if kind is None or tensor.lanes != 1 or tensor.bits % 8:
         raise BufferError(f"NumPy has no DLPack type {tensor.code} of {tensor.lanes} x {tensor.bits} bits")

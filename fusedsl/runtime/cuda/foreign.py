@@ -49,7 +49,7 @@ def as_device_array(obj: Any) -> DeviceArray:
         array = _from_interface(obj, interface)
     else:
         raise TypeError(f"a {type(obj).__name__} offers neither __cuda_array_interface__ nor DLPack on CUDA")
-    _require_alignment(array)
+    require_alignment(array)
     return array
 
 
@@ -66,7 +66,7 @@ def _from_numba(obj: Any) -> DeviceArray:
     stream = shareable(handle_of(obj.stream))
     loan = Loan(obj.gpu_data, obj.stream)
     array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, loan)
-    _require_alignment(array)
+    require_alignment(array)
     obj._fusedsl_view = obj.stream, array
     return array
 
@@ -117,7 +117,7 @@ def _device_of(pointer: int) -> str:
     return f"cuda:{index}"
 
 
-def _require_alignment(array: DeviceArray) -> None:
+def require_alignment(array: DeviceArray) -> None:
     """A misaligned access would fault, and end the process's use of the GPU."""
     alignment = array.dtype.alignment
     steps = (stride for extent, stride in zip(array.shape, array.strides, strict=True) if extent > 1)

@@ -250,7 +250,8 @@ def array(
     source = as_array(object)
     if source is not object and order in ("K", "A", None):
         order = "C"
-    result = source.astype(source.dtype if dtype is None else dtype, order or "K", copy=bool(copy))
+    own = source.dtype if copy else source._stored_dtype
+    result = source.astype(own if dtype is None else dtype, order or "K", copy=bool(copy))
     if copy is False and result is not object:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     result = fresh(read(result)) if result._is_scalar else result

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fusedsl.graph.dtypes import part_of
 from fusedsl.graph.views import Coordinate, along
+from fusedsl.runtime.arrays import needs_staging
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import (
     as_array,
@@ -46,9 +47,15 @@ RULES[np.ndim] = lambda a: as_array(a).ndim
 RULES[np.size] = lambda a, axis=None: math.prod(
     as_array(a).shape[at] for at in axes_of(axis, as_array(a).ndim)
 )
-RULES[methods.strides] = lambda a: tuple(stand_in(current(), stride) for stride in strides_of(a))
 for _question in (np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast, np.common_type):
     RULES[_question] = lambda *args, _ask=_question, **kwargs: _ask(*map(sample, args), **kwargs)
+
+
+@rule(methods.strides)
+def strides(a: Any) -> Any:
+    steps = tuple(stand_in(current(), stride) for stride in strides_of(a))
+    # A program gets a clean copy of a staged array, and would find other strides.
+    return tuple(map(force, steps)) if needs_staging(a._storage.real) else steps
 
 
 @rule(np.reshape)
@@ -259,14 +266,15 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
 def astype(
     array: Any, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: Any = True
 ) -> Any:
-    target = fusable(dtype)
+    may_stay = not copy and np.dtype(dtype) == array._stored_dtype
+    target = array.dtype if may_stay else fusable(dtype)
     if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
         raise NotFusable(f"casting={casting!r} depends on the values")
     if not np.can_cast(array.dtype, target, casting):
         raise TypeError(
             f"Cannot cast array data from {array.dtype!r} to {target!r} according to the rule {casting!r}"
         )
-    if not copy and target == array.dtype:
+    if may_stay:
         fitting = {"A": "CF", "C": "C", "F": "F"}.get(order, "")
         if order in ("K", None) or any(is_contiguous(array, each) for each in fitting):
             return array
@@ -278,7 +286,7 @@ RULES[np.astype] = lambda x, dtype, *, copy=True: astype(as_array(x), dtype, cop
 
 @rule(methods.view)
 def view(array: Any, dtype: Any = None) -> Any:
-    if dtype is np.ndarray or dtype is None or (not isinstance(dtype, type) and dtype == array.dtype):
+    if dtype is np.ndarray or dtype is None or (not isinstance(dtype, type) and dtype == array._stored_dtype):
         return array[...]
     raise NotFusable("it reads memory as another type")
 

@@ -72,7 +72,9 @@ def known_values(array: Any) -> Any:
 
 
 def is_known(array: Any) -> bool:
-    return not array._steps and (array._storage.exposed or array._storage.known is not None)
+    storage = array._storage
+    is_at_hand = storage.exposed and type(storage.real) is np.ndarray
+    return not array._steps and (is_at_hand or storage.known is not None)
 
 
 def _plain(value: Any) -> Any:

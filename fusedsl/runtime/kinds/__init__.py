@@ -1,0 +1,88 @@
+"""Arrays that go in as views and come back as their own kind: tensors, CuPy arrays and memory maps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fusedsl.runtime.cuda import streams
+from fusedsl.runtime.kinds.cupy_arrays import CUPY
+from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
+
+# By device, the kind that new results there have. None stands for ndarrays and DeviceArrays.
+ResultKinds = dict[str, Kind | None]
+
+
+def kind_of(value: object) -> Kind | None:
+    """Subclasses have none: they may mean anything by an operator."""
+    array_type: type = type(value)
+    return _kind_of_type(array_type)
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_type(array_type: type) -> Kind | None:
+    if array_type is np.memmap:
+        return MEMORY_MAPS
+    package = str(array_type.__module__).partition(".")[0]
+    is_array = (package, array_type.__name__) in {
+        ("torch", "Tensor"),
+        ("torch", "Parameter"),
+        ("cupy", "ndarray"),
+    }
+    return kind_in(package) if is_array else None
+
+
+def kind_in(package: str) -> Kind | None:
+    """The kind of array that this package's functions take."""
+    if package == "torch":
+        from fusedsl.runtime.kinds.torch_tensors import TORCH  # It imports torch.
+
+        return TORCH
+    return CUPY if package in ("cupy", "cupyx") else None
+
+
+def result_kinds(arguments: Iterable[tuple[Any, Any]]) -> ResultKinds:
+    """On each device, the first array whose library has results of its own decides.
+
+    `arguments` holds each array with its view.
+    """
+    found: ResultKinds = {}
+    for original, view in arguments:
+        kind = kind_of(original)
+        found[view.device] = found.get(view.device) or (None if kind is MEMORY_MAPS else kind)
+    return found
+
+
+def as_result(kinds: Mapping[str, Kind | None], array: Any) -> Any:
+    kind = kinds.get("cpu" if isinstance(array, np.generic) else array.device)
+    return array if kind is None else kind.wrap(array)
+
+
+@contextmanager
+def on_streams_of(kinds: Mapping[str, Kind | None]) -> Iterator[None]:
+    """Queue work on each library's current stream, on the GPUs for which the thread has chosen none."""
+    before, current = streams.chosen.by_device, {}
+    for device, kind in kinds.items():
+        if kind is not None and device != "cpu":
+            index = int(device.removeprefix("cuda:"))
+            current[index] = kind.stream(index)
+    try:
+        streams.chosen.by_device = {**current, **before}
+        yield
+    finally:
+        streams.chosen.by_device = before
+
+
+def with_streams_of(kinds: Mapping[str, Kind | None], run: Callable[..., Any]) -> Callable[..., Any]:
+    if all(kind is None or device == "cpu" for device, kind in kinds.items()):
+        return run
+
+    def run_on_streams(inputs: Any) -> Any:
+        with on_streams_of(kinds):
+            return run(inputs)
+
+    return run_on_streams
