@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -37,6 +38,13 @@ def _convert(kind: Any, number: Any, part: int | None) -> Any:
     if part is not None:
         typed = typed.imag if part else typed.real
     return float(typed) if is_half(typed.dtype) else typed
+
+
+@functools.cache
+def _rounds_once(source: DType, bfloat16: DType) -> bool:
+    """Early versions of ml_dtypes go by way of float32, and so round twice."""
+    just_past_a_tie = np.array(2**30 + 2**22 + 1, source)
+    return bool(float(just_past_a_tie.astype(bfloat16)) > 2**30)
 
 
 class Term:
@@ -101,6 +109,8 @@ class Term:
             return self.real.cast(part_of(dtype)).plus_imaginary(self.imag.cast(part_of(dtype)))
         if source.kind == "c":
             return self.real.cast(BOOL) | self.imag.cast(BOOL) if dtype == BOOL else self.real.cast(dtype)
+        if dtype.name == "bfloat16" and source.itemsize > 2 and _rounds_once(source, dtype):
+            return self._rounded_to_odd().cast(dtype)
         direct = FLOAT32 in (source, dtype) or (source == FLOAT64 and dtype == np.float16)
         if (is_half(source) or is_half(dtype)) and not direct:
             return self.cast(FLOAT32).cast(dtype)
@@ -111,6 +121,18 @@ class Term:
         if is_float(source) and dtype.kind in "iu" and dtype not in (INT32, INT64):
             return self.cast(INT64 if dtype == np.uint32 else INT32).cast(dtype)
         return self.apply("cast", dtype=dtype)
+
+    def _rounded_to_odd(self) -> Term:
+        """As float32, with its last bit set if any was lost, so that rounding it again does no harm."""
+        value = self
+        if self.dtype.kind in "iu" and self.dtype.itemsize == 8:
+            sticky = (self | 0x7FF) ^ 0x7FF | ((self & 0x7FF) + 0x7FF) & 0x800
+            value = (abs(self.cast(FLOAT64)) >= 2.0**53).where(sticky, self)
+        exact = value.cast(FLOAT64)
+        nearest = exact.cast(FLOAT32)
+        kept = nearest.cast(FLOAT64)
+        truncated = nearest.bits() - (abs(kept) > abs(exact)).cast(INT32)
+        return (truncated | kept.differs(exact).cast(INT32)).apply("bitcast", dtype=FLOAT32)
 
     def _part(self, part: int) -> Term:
         node = self.node

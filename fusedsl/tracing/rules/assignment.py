@@ -138,6 +138,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     source = src if is_number(src) else as_array(src)
     if not is_proxy(dst) or dst._is_scalar or as_array(where).dtype != BOOL:
         raise NotFusable("these arguments are not covered")
+    if src is dst:  # NumPy checks nothing then
+        return
     np.copyto(np.empty((1,) * np.ndim(source), dst.dtype), sample(source), casting)
     term = stretched(creation.cast_filler(source, dst.dtype), dst._shape)
     write(dst, term if where is True else stretched(read(as_array(where)), dst._shape).where(term, read(dst)))

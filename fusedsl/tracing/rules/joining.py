@@ -268,6 +268,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     ):
         raise NotFusable(f"mode={mode!r} is not covered")
     array = as_array(array)
+    if not array.ndim:
+        raise NotFusable("it has no axis to pad")
     result, fills = array, _pairs(0 if constant_values is None else constant_values, array.ndim)
     for axis, widths in enumerate(_pairs(pad_width, array.ndim)):
         before, after = map(integer, widths)

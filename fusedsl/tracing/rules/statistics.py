@@ -35,6 +35,8 @@ def _filling(function: Any, filler: Any, a: Any, *args: Any, **kwargs: Any) -> A
 def _masking(function: Any, a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Any:
     array = as_array(a)
     if _can_be_nan(array):
+        if not array.ndim:
+            raise NotFusable("unlike a mean, it takes an axis of a 0-d array")
         where = ~np.isnan(array) if where is True else ~np.isnan(array) & where
     result = function(array, *args, where=where, **kwargs)
     ddof = kwargs.get("correction", kwargs.get("ddof", args[3] if len(args) > 3 else 0))

@@ -86,9 +86,12 @@ def call_ufunc(
         used = stretched(Term.number(session, True, BOOL) if mask is None else read(mask), shape)
         operands[1] = fresh(used.where(term_of(operands[1], types[1]), 0))
     terms = _evaluate(ufunc, operands, types[: ufunc.nin])
-    terms = [stretched(term.cast(kind), shape) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
+    terms = [term.cast(kind) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
     if session.host.keeps_calls and out is not None and mask is None and dtype is None:
+        own = broadcast_shapes(session, (), *(each._shape for each in operands if is_proxy(each)))
+        terms = [stretched(term, own) for term in terms]  # `out` may be larger
         library.allow_fallback(ufunc, operands, terms)
+    terms = [stretched(term, shape) for term in terms]
     chosen = None if mask is None else read(mask)
     results = []
     for term, target in zip(terms, outs, strict=True):

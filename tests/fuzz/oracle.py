@@ -1,0 +1,145 @@
+"""Runs a case fused, and statement by statement under NumPy.
+
+A result that may differ from NumPy's in its last bits is judged on its own, and NumPy then goes on
+from the fused value. So no error builds up, and everything else must be the same to the bit.
+"""
+
+import contextlib
+import itertools
+import re
+import warnings
+from unittest import mock
+
+import numpy as np
+from fuzz.cases import NAMES, arguments_of
+from fuzz.tolerances import wrong_elements
+from numpy_api.samples import mismatches
+from support.compare import fetched, placed
+
+import fusedsl
+from fusedsl.runtime.backend import backend_for
+
+ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)
+
+
+@contextlib.contextmanager
+def quietly():
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def check_case(case, device="cpu"):
+    fused = fusedsl.fuse(case.function(), **dict(case.options))
+    with quietly(), _choosing(case.schedule, device):
+        for call in case.calls:
+            try:
+                _check_call(case, fused, call, device)
+            except Exception as error:
+                error.add_note(f"{case.source}\n{call}")
+                raise
+
+
+@contextlib.contextmanager
+def _choosing(number, device):
+    """`schedule=` would hold for every call, though what is legal depends on the shapes."""
+    backend = type(backend_for("cuda:0" if device == "cuda" else device))
+    usual, listing = backend.choose, []
+
+    def choose(self, nest):
+        if listing or not number:
+            return usual(self, nest)
+        listing.append(nest)
+        candidates = self.candidates(listing[0])
+        listing.clear()
+        return candidates[number % len(candidates)]
+
+    with mock.patch.object(backend, "choose", choose):
+        yield
+
+
+def _check_call(case, fused, call, device):
+    theirs, their_buffers = arguments_of(case.arguments, call)
+    ours, our_buffers = placed((theirs, their_buffers), device)
+    scope = NAMES | theirs
+    try:
+        results, seen = fused(*ours.values())
+    except ERRORS as error:
+        expected = _errors_under_numpy(case, scope)
+        if not isinstance(error, expected):
+            raise AssertionError(f"NumPy raises {expected or 'nothing'}") from error
+        return
+    seen = iter(fetched(seen))
+    for statement in case.statements:
+        try:
+            exec(statement.line, scope)
+        except ERRORS as error:
+            return _require_error_if_used(case, call, device, statement, error)
+        if statement.family:
+            _judge_and_adopt(statement, scope, np.asarray(next(seen)))
+    wanted = [scope[name] for name in case.results]
+    for name, got, want in zip(case.results, fetched(results), wanted, strict=True):
+        assert device != "cpu" or type(got) is type(want), f"{name} is a {type(got)}, not a {type(want)}"
+        _require_same(name, np.asarray(got), np.asarray(want))
+    for got, want in zip(fetched(our_buffers), their_buffers, strict=True):
+        _require_same("an argument", got, want)
+    if device == "cpu":
+        assert _sharing([*results, *our_buffers]) == _sharing([*wanted, *their_buffers]), "views differ"
+
+
+def _require_error_if_used(case, call, device, statement, error):
+    """An op whose result is unused may be dropped, with the error that its numbers would raise."""
+    statements = case.statements[: case.statements.index(statement) + 1]
+    used = case._replace(
+        statements=statements, results=tuple(each.target for each in statements if each.target)
+    )
+    try:
+        fusedsl.fuse(used.function())(*placed(arguments_of(case.arguments, call), device)[0].values())
+    except type(error):
+        if isinstance(error, OverflowError):
+            return
+    raise AssertionError(f"only NumPy raises at {statement.line}") from error
+
+
+def _errors_under_numpy(case, scope):
+    """The first, and those that may overtake it: an error that data decides comes when kernels run."""
+    for statement in case.statements:
+        try:
+            exec(statement.line, scope)
+        except ERRORS as error:
+            is_late = re.search("out of bounds|negative integer powers|All-NaN", str(error))
+            return ERRORS if is_late and statement is not case.statements[-1] else (type(error),)
+    return ()
+
+
+def _judge_and_adopt(statement, scope, got):
+    want = scope[statement.target]
+    _require_like(statement.line, got, want)
+    _require_none(
+        wrong_elements(statement, scope, got, np.asarray(want)), statement.line, got, np.asarray(want)
+    )
+    if isinstance(want, np.generic):
+        scope[statement.target] = got[()]
+    elif want.flags.writeable:
+        want[...] = got
+
+
+def _require_same(what, got, want):
+    _require_like(what, got, want)
+    _require_none(mismatches(got, want), what, got, want)
+
+
+def _require_like(what, got, want):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), (
+        f"{what} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+    )
+
+
+def _require_none(wrong, what, got, want):
+    assert not wrong.any(), (
+        f"{what} is wrong in {wrong.sum()} of {wrong.size} elements, first at {np.argwhere(wrong)[0]}: "
+        f"{got[wrong][:4].tolist()}, not {want[wrong][:4].tolist()}"
+    )
+
+
+def _sharing(arrays):
+    return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]

@@ -1,0 +1,87 @@
+"""Runs random programs, and prints each failure as a small case."""
+
+import argparse
+import contextlib
+import itertools
+import sys
+import time
+import traceback
+from collections import Counter
+
+import hypothesis
+from fuzz.faults import FAULTS
+from fuzz.reduce import failure_of, smallest
+from fuzz.strategies import cases
+
+DRAWS_IN_A_BATCH = 500
+# A CUDA kernel takes a second to compile, and may run on an emulator.
+LIMITS = {"cpu": {}, "cuda": {"max_size": 30_000, "max_calls": 2}}
+
+
+def different_cases(device, seed):
+    """Without end. Hypothesis follows a draw with slight variations of it, which are left out."""
+    sources, latest = set(), set()
+    for batch in itertools.count():
+        for case in _batch(device, f"{seed}.{batch}"):
+            if case.source not in sources and 2 * len(latest & set(case.statements)) < len(case.statements):
+                sources.add(case.source)
+                latest = set(case.statements)
+                yield case
+
+
+def _batch(device, seed):
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=DRAWS_IN_A_BATCH,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(cases(**LIMITS[device]))
+    def draw(case):
+        drawn.append(case)
+
+    draw()
+    return drawn
+
+
+def report(case, error, device):
+    case, error = smallest(case, error, device)
+    return f"FAILED {case!r}\n{''.join(traceback.format_exception(error, limit=-5))}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compare random programs with NumPy.")
+    parser.add_argument("--programs", type=int, default=20_000)
+    parser.add_argument("--device", choices=list(LIMITS), default="cpu")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--plant", choices=list(FAULTS), help="break fusedsl, and stop when that is caught")
+    options = parser.parse_args()
+    outcomes, start = Counter(), time.monotonic()
+    with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
+        for case in different_cases(options.device, options.seed):
+            error = failure_of(case, options.device)
+            # An emulated driver may lack an instruction, so these do not count as run.
+            outcome = (
+                "refused" if "CUDA_ERROR_NOT_SUPPORTED" in str(error) else "failed" if error else "passed"
+            )
+            outcomes[outcome] += 1
+            if outcome == "failed":
+                print(report(case, error, options.device))
+            count, failed = outcomes["passed"] + outcomes["failed"], outcomes["failed"]
+            is_last = count == options.programs or (options.plant and failed)
+            if is_last or error or count % 100 == 0:
+                refused = f"; the driver refused {outcomes['refused']} more" * bool(outcomes["refused"])
+                print(
+                    f"{failed} of {count} programs failed, in {time.monotonic() - start:.0f} s{refused}",
+                    flush=True,
+                )
+            if is_last:
+                return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

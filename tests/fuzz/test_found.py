@@ -1,0 +1,38 @@
+"""The smallest example of each fault that random programs have found."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.compare import check, normal
+
+pytestmark = pytest.mark.filterwarnings("ignore::fusedsl.FusionWarning")
+
+
+def test_nanstd_takes_an_axis_of_a_scalar():
+    check(lambda x: np.nanstd(x.sum(), -1), normal(3))
+
+
+def test_padding_a_scalar_checks_the_width():
+    with pytest.raises(ValueError, match="negative"):
+        check(lambda x: np.pad(x.sum(), -1), normal(3))
+
+
+def test_copying_an_array_to_itself_checks_nothing():
+    check(lambda x: np.copyto(x, x), np.broadcast_to(normal(1), 3))
+
+
+def test_an_excluded_ufunc_fills_a_larger_out(device):
+    def fill(x, row):
+        np.negative(row, out=x)
+
+    plan = check(fill, normal(4, 3), normal(3), device=device, options={"blocklist": ["negative"]})
+    assert [segment.ops for segment in plan.fallbacks] == [("negative",)]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64", "float64"])
+def test_a_cast_to_bfloat16_rounds_as_ml_dtypes_does(dtype, device):
+    top = 8 * np.dtype(dtype).itemsize - 2
+    ties = [2**e + odd * 2 ** (e - 8) for e in (top, top - 9, 27) for odd in (1, 3)]
+    x = np.array([tie + step for tie in ties for step in (-2048, -1, 0, 1, 2048)], dtype)
+    x = np.concatenate([x, -x, np.array([np.nan, np.inf, 1e39, 1e-42, -0.0]) if dtype == "float64" else x])
+    check(lambda x: x.astype(ml_dtypes.bfloat16), x, device=device, kernels=1, exact=True)
