@@ -9,6 +9,8 @@ from fusedsl.runtime.cuda.streams import stream
 from fusedsl.runtime.pools import empty_pools
 from fusedsl.tracing.cut import cut
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DeviceArray",
     "DeviceMismatchError",

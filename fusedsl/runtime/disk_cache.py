@@ -19,7 +19,7 @@ MAX_BYTES = 512 << 20
 _HEADER = b"fusedsl kernel, format 1\n"
 _CHECKSUM_BYTES = 32
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
-# The folder is the user's choice and may hold other files: pruning touches only these names.
+# The folder is the user's choice and may hold other files: pruning and clearing touch only these names.
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16})?")
 
 _warned_about: set[Path] = set()
@@ -78,6 +78,24 @@ def write(key: str, payload: bytes) -> None:
             )
 
 
+def sizes() -> list[int]:
+    """The bytes in each entry. A folder that cannot be used raises OSError, unless it is not there yet."""
+    with suppress(FileNotFoundError), _private_folder(folder()) as directory:
+        return [size for _, size, _ in _entries(directory)]
+    return []
+
+
+def clear() -> list[int]:
+    """Remove every entry and nothing else, and return their sizes."""
+    with suppress(FileNotFoundError), _private_folder(folder()) as directory:
+        entries = _entries(directory)
+        for _, _, name in entries:
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=directory)
+        return [size for _, size, _ in entries]
+    return []
+
+
 def _file_name(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest() + ".kernel"
 
@@ -116,14 +134,20 @@ def _replace(directory: int, name: str, entry: bytes) -> None:
             os.unlink(draft, dir_fd=directory)
 
 
-def _prune(directory: int) -> None:
-    """Remove the least recently used entries, leaving room for what is written before the next pruning."""
+def _entries(directory: int) -> list[tuple[int, int, str]]:
+    """The time of last use, size and name of each."""
     entries = []
     for name in filter(_OUR_FILES.fullmatch, os.listdir(directory)):
         with suppress(FileNotFoundError):  # Another process may be pruning too.
             status = os.stat(name, dir_fd=directory, follow_symlinks=False)
             if stat.S_ISREG(status.st_mode):
                 entries.append((status.st_mtime_ns, status.st_size, name))
+    return entries
+
+
+def _prune(directory: int) -> None:
+    """Remove the least recently used entries, leaving room for what is written before the next pruning."""
+    entries = _entries(directory)
     excess = sum(size for _, size, _ in entries) - (MAX_BYTES - 2 * (MAX_BYTES // _PRUNE_SHARE))
     for _, size, name in sorted(entries):
         if excess <= 0:
