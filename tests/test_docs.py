@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def code_of(page):
     ],
 )
 def test_code_runs(page, tmp_path):
+    if "import torch" in code_of(page) and not find_spec("torch"):
+        pytest.skip("needs PyTorch")
     script = tmp_path / "page.py"
     script.write_text(code_of(page))
     environment = os.environ | {"FUSEDSL_TUNING_DIR": str(tmp_path)}
