@@ -19,10 +19,12 @@ from fusedsl.misses import explain_miss
 from fusedsl.options import Options, OptionValues
 from fusedsl.plan import Plan
 from fusedsl.runtime.arrays import Spec
+from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.executor import Executable
 from fusedsl.shortcuts import MISS, shortcut_to
 from fusedsl.tracing.arguments import converted, flatten_call, trace_key
 from fusedsl.tracing.purity import Inlined
+from fusedsl.tracing.session import active
 from fusedsl.tracing.trace import Finished, Trace, run_body
 
 P = ParamSpec("P")
@@ -52,6 +54,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         self._values, self._options = values, Options.checked(values)
         self._is_disabled = os.environ.get("FUSEDSL_DISABLE", "0") not in ("", "0")
         self._is_generator = inspect.isgeneratorfunction(function)  # its body runs after the call
+        self._made_in = active.get()  # a traced body, whose stand-ins this function may have captured
         self.cache_clear()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -81,6 +84,8 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> Any:
         if Spec in map(type, leaves):
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
+        if self._made_in and self._made_in is active.get() and DeviceArray not in map(type, inputs):
+            return self.__wrapped__(*args, **kwargs)  # as part of that trace
         if self._is_disabled or self._is_generator or plain.obstacle(inputs):
             return plain.run(self.__wrapped__, args, kwargs, self._options.strict and not self._is_disabled)
         caches = self._caches

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
+from numpy.lib.array_utils import byte_bounds
 
 from fusedsl.graph.dtypes import DType, is_fusable, native, part_of
 from fusedsl.graph.views import dense_strides
@@ -129,6 +130,25 @@ def may_overlap(a: Any, b: Any) -> bool:
         return (is_traceable(a) and is_traceable(b)) or np.may_share_memory(a, b, _MAX_OVERLAP_WORK)
     (a_low, a_high), (b_low, b_high) = _byte_range(a), _byte_range(b)
     return a_low < b_high and b_low < a_high
+
+
+def overlapping_pairs(
+    inputs: Sequence[Any], slots: Sequence[int], watched: Container[int]
+) -> set[tuple[int, int]]:
+    """Those of `slots`, one of them watched, for which `may_overlap` holds, in near-linear time."""
+    real = [at for at in slots if type(inputs[at]) is not Spec]
+    spans = [
+        (*(byte_bounds if type(inputs[at]) is np.ndarray else _byte_range)(inputs[at]), at) for at in real
+    ]
+    pairs = set()
+    reaching: list[tuple[int, int]] = []
+    for low, high, at in sorted(spans):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        for _, other in reaching:
+            if (at in watched or other in watched) and may_overlap(inputs[at], inputs[other]):
+                pairs.add((min(at, other), max(at, other)))
+        reaching.append((high, at))
+    return pairs
 
 
 def _byte_range(array: DeviceArray) -> tuple[int, int]:

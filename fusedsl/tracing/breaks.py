@@ -146,7 +146,11 @@ def run_by_numpy(
     if device == "cpu" or mutates or calls_back:
         on_host = {key: _on_host(array) for key, array in real.items()}
         host_args, host_kwargs = map_leaves(lambda leaf: on_host.get(id(leaf), force(leaf)), (args, kwargs))
-        result = untraced(function, *host_args, **host_kwargs)
+        try:
+            session.lock.release()  # a callback may wait for another thread of the body's
+            result = untraced(function, *host_args, **host_kwargs)
+        finally:
+            session.lock.acquire()
         if mutates:
             _write_back(
                 [proxy for proxy in proxies if on_host[id(proxy)] is not real[id(proxy)]], on_host, real

@@ -50,6 +50,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     real_arrays: dict[int, Any] = {}  # by the id of the proxy that each gets for this call
 
     def traced(leaf: Any) -> Any:
+        if is_proxy(leaf):
+            leaf._owner.require_usable()
+            return leaf
         if type(leaf) is lists.LongList:  # a keyword, or an item of a list
             return leaf.copy()
         if (proxy := breaks.entered(session, leaf)) is not leaf:

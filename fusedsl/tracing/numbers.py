@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusedsl.graph.symbolic import Expr, Size, call
-
-if TYPE_CHECKING:
-    from fusedsl.tracing.session import Session
+from fusedsl.graph.trees import map_leaves
+from fusedsl.tracing.session import Session, active
 
 PYTHON_NUMBERS = (int, float, complex)
 _EXACT_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
@@ -33,10 +32,10 @@ def _other_scalars() -> type:
 class SymbolicNumber:
     """It is no subclass of int or float, whose values C code would read unseen."""
 
-    __slots__ = ("_expr", "_facts", "_session", "_value")
+    __slots__ = ("_expr", "_session", "_stretch", "_value")
 
     def __init__(self, session: Session, expr: Expr, value: Any) -> None:
-        self._session, self._facts, self._expr, self._value = session, session.facts, expr, value
+        self._session, self._stretch, self._expr, self._value = session, session.stretch, expr, value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -62,12 +61,18 @@ class SymbolicNumber:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         if function is ufunc and not kwargs and all(map(is_number, inputs)):
             return compute(ufunc, *inputs)
-        return self._session.dispatch(function, inputs, kwargs)
+        return self._dispatch(function, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not kwargs and all(map(is_number, args)) and is_number(function(*map(peek, args))):
             return compute(function, *args)
-        return self._session.dispatch(function, args, kwargs)
+        return self._dispatch(function, args, kwargs)
+
+    def _dispatch(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if active.get() is self._session and self._session.is_open:
+            return self._session.dispatch(function, args, kwargs)
+        args, kwargs = map_leaves(force, (tuple(args), kwargs))
+        return function(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         return type(self._value), (force(self),)
@@ -83,15 +88,21 @@ def peek(value: Any) -> Any:
 
 
 def symbolic(value: Any) -> Any:
-    """The expression behind a stand-in. One from before a graph break is just its value."""
+    """The expression behind a stand-in. One from before a break, or of another trace, is its value."""
     if type(value) is not SymbolicNumber:
         return value
-    return value._expr if value._facts is value._session.facts else value._value
+    session = value._session
+    return value._expr if value._stretch == session.stretch and active.get() is session else force(value)
 
 
 def force(value: Any) -> Any:
     """The value, which later calls must repeat to reuse the trace."""
-    return value._facts.force(value._expr) if type(value) is SymbolicNumber else value
+    if type(value) is not SymbolicNumber:
+        return value
+    with value._session.lock:
+        if value._stretch == value._session.stretch:
+            value._session.facts.force(value._expr)
+    return value._value
 
 
 def stand_in(session: Session, number: Any) -> Any:
@@ -108,12 +119,18 @@ def as_size(value: Any) -> Size:
 
 def compute(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a pure function. A number stays symbolic, and any other answer becomes a guard."""
+    session = active.get()
+    if session is None:
+        return function(*map(force, operands))
+    with session.lock:
+        return _computed(session, function, operands)
+
+
+def _computed(session: Session, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     value = function(*map(peek, operands))
     exprs = [symbolic(operand) for operand in operands]
-    sessions = [operand._session for operand, e in zip(operands, exprs, strict=True) if type(e) is Expr]
-    if not sessions:
+    if not any(type(expr) is Expr for expr in exprs):
         return value
-    session = sessions[0]
     if function in _EXACT_ON_SIZES and all(type(peek(operand)) is int for operand in operands):
         return stand_in(session, function(*exprs))
     if not is_number(value) and not isinstance(value, tuple):

@@ -60,6 +60,7 @@ class Outputs:
 
     def _find(self, tree: Any, visited: set[int]) -> None:
         if is_proxy(tree):
+            tree._owner.require_usable()
             self._proxies[id(tree)] = tree
         elif self._is_opened(tree) and id(tree) not in visited:
             visited.add(id(tree))

@@ -46,19 +46,16 @@ class Proxy:
 
     @property
     def _session(self) -> Session:
-        if not self._owner.is_open:
-            raise FusionError(
-                "this array was made inside a fused function and kept after the call ended, so it "
-                "has no data; return it from the function instead"
-            )
+        self._owner.require_usable()
         return self._owner
 
     @property
     def _shape(self) -> Shape:
         if self._steps:
             return self._steps[-1].shape
-        storage = self._storage
-        return storage.node.shape if storage.node else self._session.described(storage).shape
+        with self._owner.lock:
+            storage = self._storage
+            return storage.node.shape if storage.node else self._session.described(storage).shape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -76,7 +73,9 @@ class Proxy:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(stand_in(self._session, extent) for extent in self._shape)
+        session = self._session
+        with session.lock:
+            return tuple([stand_in(session, extent) for extent in self._shape])
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -106,7 +105,8 @@ class Proxy:
 
     @property
     def device(self) -> str:
-        return self._session.contents(self._storage).device or self._session.default_device
+        with self._owner.lock:
+            return self._session.contents(self._storage).device or self._session.default_device
 
     def __getattr__(self, name: str) -> Any:
         if name in methods.PROPERTIES:

@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
-_VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype, enum.Enum)
+_VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_)
 _SINGLETONS = (None, ..., NotImplemented, NO_VALUE, np.s_, np.index_exp, np.r_, np.c_, np.mgrid, np.ogrid)
 
 _PURE_BUILTINS = frozenset(
@@ -102,7 +102,10 @@ class Inlined:
 
 def is_value(value: Any) -> bool:
     """It never changes, and equal ones of one type act alike."""
-    return isinstance(value, _VALUES) or (isinstance(value, np.generic) and value.dtype.name == "bfloat16")
+    if isinstance(value, _VALUES) and value.__class__.__flags__ & _IS_IMMUTABLE:  # a subclass may hold more
+        return True
+    is_bfloat = isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    return is_bfloat or isinstance(value, np.dtype | enum.Enum)
 
 
 def is_constant(value: Any) -> bool:

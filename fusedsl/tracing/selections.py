@@ -42,6 +42,10 @@ class Selection(Proxy):
     def __getattr__(self, name: str) -> Any:
         if name != "_storage":
             return super().__getattr__(name)
+        with self._session.lock:
+            return self._storage if self._dense is None else self._resolved()
+
+    def _resolved(self) -> Any:
         token = active.set(self._session)
         try:
             operation = Operation(self._session.op_count, "getitem", self._location)

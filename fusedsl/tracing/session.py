@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fusedsl.errors import DeviceMismatchError
+from fusedsl.errors import DeviceMismatchError, FusionError
 from fusedsl.graph.dtypes import DType, native
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Graph, Node
@@ -74,10 +75,13 @@ class Session:
         self.host, self.default_device = host, default_device
         self._dispatch = dispatch
         self.is_open = True
+        self.lock = threading.RLock()  # threads that the body starts take turns at recording
+        self.stretch = 0  # counts the flushes, after each of which inputs are numbered anew
         self.shows_op_indices = False
         self.has_flushed = False
         self.op_count = 0
         self.write_count = 0
+        self._unsettled: dict[Storage, None] = {}  # written since `settle_writes`
         self.site: Site | None = None  # of the user's call that is being recorded
         self.literal_count = 0
         self.failure: BaseException | None = None  # the last error that shapes or types decided
@@ -87,9 +91,12 @@ class Session:
         self.kinds: ResultKinds = {}
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
         self.behind_copies: list[Any] = []  # the memory of lazy arrays, whose values were copied
+        self.facts = Facts(())
         self._begin(inputs)
 
     def _begin(self, inputs: list[Any]) -> None:
+        self.facts.forget_inputs()
+        self.stretch += 1
         self.graph, self.inputs, self.facts = Graph(), inputs, Facts(inputs)
         self.arrays: dict[int, InputArray] = {}
         self.pieces: list[Piece] = []
@@ -108,7 +115,21 @@ class Session:
         self._begin([])
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._dispatch(self, function, args, kwargs)
+        with self.lock:
+            self.require_usable()
+            return self._dispatch(self, function, args, kwargs)
+
+    def require_usable(self) -> None:
+        if not self.is_open:
+            raise FusionError(
+                "this array was made inside a fused function and kept after the call ended, so it "
+                "has no data; return it from the function instead"
+            )
+        if (current := active.get()) is not self and current is not None and current.is_open:
+            raise FusionError(
+                "this array belongs to another fused function, which is still being traced; "
+                "pass it to this one as an argument"
+            )
 
     # Inputs and nodes
 
@@ -196,7 +217,7 @@ class Session:
                 where = f"{self._provenance(contents)} on {contents.device}"
                 raise self.mismatch([f"{storage.name!r} on {storage.real.device}", where])
             self.described(storage)
-            self.written[storage] = None
+            self.written[storage] = self._unsettled[storage] = None
             self.write_count += 1
         storage.node, storage.known = contents, None
 
@@ -218,7 +239,8 @@ class Session:
 
     def settle_writes(self) -> None:
         """After each operation: make its writes visible to whatever else sees the same memory."""
-        for storage in list(self.written):
+        unsettled, self._unsettled = self._unsettled, {}
+        for storage in filter(self.written.__contains__, unsettled):
             aliases = self.aliases(storage)
             if any(each.exposed or (aliases and needs_staging(each.real)) for each in (storage, *aliases)):
                 return self.flush()

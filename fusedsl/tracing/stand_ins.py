@@ -6,7 +6,7 @@ import builtins
 import functools
 import inspect
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fusedsl.graph.trees import map_leaves
@@ -48,6 +48,12 @@ class Globals(dict[str, Any]):
     ) -> Any:
         module = __import__(name, self._real, None, fromlist, level)
         return self._watcher.watch(module, self._watcher.root(module), module.__name__)
+
+
+def globals_of(function: FunctionType) -> dict[str, Any]:
+    """A function that a traced body defined has a stand-in for them."""
+    space = function.__globals__
+    return space._real if isinstance(space, Globals) else space
 
 
 class Watched:

@@ -57,7 +57,7 @@ class Term:
     def number(cls, session: Session, number: Any, dtype: DType, *, from_user: bool = False) -> Term:
         """A user's literal becomes a parameter once its place in the code has seen two values."""
         expr = symbolic(number)
-        if from_user and type(expr) is not Expr and _varies(session, expr):
+        if from_user and type(expr) is not Expr and (_varies(session, expr) or _is_negative_nan(expr)):
             expr = session.new_input(expr)
         real = part_of(dtype)
         parts = []
@@ -215,6 +215,11 @@ class Term:
 
     def __invert__(self) -> Term:
         return self.apply("invert")
+
+
+def _is_negative_nan(literal: Any) -> bool:
+    """A constant's text would lose the sign, which `copysign` can see."""
+    return bool(literal != literal and math.copysign(1, literal.real) < 0)
 
 
 def _varies(session: Session, literal: Any) -> bool:

@@ -13,7 +13,7 @@ from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, given, in_order
 from fusedsl.graph.trees import Structure, children, leaves_of
-from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap
+from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap, overlapping_pairs
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of, result_kinds
 from fusedsl.tracing import arguments, purity
 from fusedsl.tracing.dispatch import dispatch
@@ -26,6 +26,7 @@ from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.watcher import Watcher
 
 SIZES_CHANGED = "a size or number changed"
+_MAX_COMPARED_IN_PAIRS = 16  # past this many arrays, sorting by address is quicker
 
 # What evaluating a guard may raise once the thing that it was written for is gone.
 _GUARD_ERRORS = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
@@ -73,8 +74,9 @@ def run_body(
     watcher = Watcher(session)
     names = arguments.leaf_names(function, structure)
     storages: dict[Storage, int] = {}
-    token, effects_stand, streams = active.set(session), False, contextlib.ExitStack()
+    outer, effects_stand, streams = active.get(), False, contextlib.ExitStack()
     try:
+        active.set(session)
         streams.enter_context(on_streams_of(kinds))
         args, kwargs = _stand_ins(call, structure, leaves, names, watcher, storages)
         body = watcher.watch(function, watcher.root(function), getattr(function, "__name__", "the function"))
@@ -83,21 +85,25 @@ def run_body(
         except Exception as error:
             if keeps_effects and error is not session.failure:  # the body's own: what it did so far stands
                 watcher.give_up("it raised")
-                _finish(None, watcher, storages, leaves, keeps_effects)
+                with session.lock:
+                    _finish(None, watcher, storages, leaves, keeps_effects)
                 effects_stand = True
             raise
-        outcome = _finish(result, watcher, storages, leaves, keeps_effects)
-        effects_stand = keeps_effects
-        return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names, kinds)
+        with session.lock:
+            outcome = _finish(result, watcher, storages, leaves, keeps_effects)
+            effects_stand = keeps_effects
+            return outcome if isinstance(outcome, Finished) else _keep(watcher, outcome, leaves, names, kinds)
     finally:
+        active.set(outer)  # first, so that not even Ctrl-C leaves this session active
         streams.close()
         _note_writes(
             session.changed.values() if keeps_effects and (session.has_flushed or watcher.obstacle) else ()
         )
-        session.close()
-        active.reset(token)
+        with session.lock:
+            session.close()
         if not effects_stand:
             watcher.effects.undo()
+        watcher.close()
 
 
 def _note_writes(arrays: Iterable[Any]) -> None:
@@ -153,7 +159,10 @@ def _stand_ins(
             else watcher.watch(leaf, f"given[{slot}]", names[slot])
         )
 
-    return replace(call, structure, 0)
+    try:
+        return replace(call, structure, 0)
+    finally:
+        made.clear()  # `replace` refers to itself, so it lives until the collector runs
 
 
 def _finish(
@@ -194,10 +203,7 @@ def _keep(
     source.line(f"given += [{', '.join(others)}]" if others else "pass")
     arrays = [slot for slot in [*range(len(leaves)), *watcher.captured] if type(inputs[slot]) in ARRAY_TYPES]
     written = {slot for piece in program.pieces for slot, _ in piece.writes}
-    for a, b in itertools.combinations(arrays, 2):
-        if a in written or b in written or watcher.compares_identity:
-            overlap = f"{watcher.root(may_overlap)}(given[{a}], given[{b}])"
-            watcher.require(f"{overlap} == {may_overlap(inputs[a], inputs[b])}", "other arrays share memory")
+    _guard_overlaps(watcher, arrays, set(arrays) if watcher.compares_identity else written)
     guards = session.facts.guards
     varies: set[Expr] = set()  # from one call to the next, under one plan's key
     for expr in in_order(guards):
@@ -218,6 +224,21 @@ def _keep(
     )
     make = _noting_writes(outputs.make, [outputs.original(storage) for storage in session.changed])
     return Trace(program, source.build(), sizes.build(), guards, make, names, kinds)
+
+
+def _guard_overlaps(watcher: Watcher, arrays: list[int], watched: set[int]) -> None:
+    """Later calls must repeat which of these inputs share memory with a watched one."""
+    inputs, hold, changed = watcher.session.inputs, watcher.root, "other arrays share memory"
+    if len(watched) > _MAX_COMPARED_IN_PAIRS:
+        found = hold(overlapping_pairs(inputs, arrays, watched))
+        watcher.require(
+            f"{hold(overlapping_pairs)}(given, {hold(arrays)}, {hold(watched)}) == {found}", changed
+        )
+        return
+    for a, b in itertools.combinations(arrays, 2):
+        if a in watched or b in watched:
+            overlap = f"{hold(may_overlap)}(given[{a}], given[{b}])"
+            watcher.require(f"{overlap} == {may_overlap(inputs[a], inputs[b])}", changed)
 
 
 def _noting_writes(make: Maker, written: list[Maker]) -> Maker:

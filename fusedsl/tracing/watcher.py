@@ -30,7 +30,7 @@ from fusedsl.tracing.lists import LongList
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
-from fusedsl.tracing.stand_ins import Globals, Opaque, Watched, WatchedCallable
+from fusedsl.tracing.stand_ins import Globals, Opaque, Watched, WatchedCallable, globals_of
 from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.substitutes import for_constant
 
@@ -75,7 +75,9 @@ class Watcher:
         return self._keys.get(name) or self._keys.setdefault(name, self.source.refer(name))
 
     def attribute(self, path: str, name: str) -> str:
-        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        is_plain = (
+            type(name) is str and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        )
         return f"{path}.{name}" if is_plain else f"getattr({path}, {self.key(name)})"
 
     def require(self, test: str, otherwise: str) -> None:
@@ -90,8 +92,9 @@ class Watcher:
         """Some of the user's code will run unwatched, and may read or change any captured array."""
         self.give_up(obstacle)
         self._shares_captured = True
-        while self._host_arrays:
-            self.session.expose(self._host_arrays.pop())
+        with self.session.lock:
+            while self._host_arrays and self.session.is_open:
+                self.session.expose(self._host_arrays.pop())
 
     def _is_root(self, path: str) -> bool:
         """Whether the path gives the same object in every call."""
@@ -116,13 +119,20 @@ class Watcher:
 
     def watch(self, value: Any, path: str, label: str) -> Any:
         """What the body gets in place of `value`. The code `path` finds its like in a later call."""
-        if not self.session.is_open or id(value) in self.originals or isinstance(value, Proxy):
-            return value
-        if path in self._paths and self._paths[path][0] is value:
-            return self._paths[path][1]
-        result = self._stand_in(value, path, label)
-        self._paths[path] = value, result
-        return result
+        with self.session.lock:
+            if not self.session.is_open or id(value) in self.originals or isinstance(value, Proxy):
+                return value
+            if path in self._paths and self._paths[path][0] is value:
+                return self._paths[path][1]
+            result = self._stand_in(value, path, label)
+            self._paths[path] = value, result
+            return result
+
+    def close(self) -> None:
+        """Its stand-ins refer back to it, so what it saw would otherwise live until the collector runs."""
+        for seen in (self.originals, self._seen, self._paths, self._globals):
+            seen.clear()
+        self.effects, self.source, self._lists, self._functions = Effects(), Source("given"), [], []
 
     def _stand_in(self, value: Any, path: str, label: str) -> Any:
         changed = f"{label} changed"
@@ -224,7 +234,7 @@ class Watcher:
                 self._in_place.add((id(value), name))
                 self._watch_in_place(vars(value)[name], self.attribute(path, name), f"{label}.{name}", names)
         elif type(value) is FunctionType and not purity.is_library(value.__globals__.get("__name__")):
-            scan, space = purity.scan(value.__code__), value.__globals__
+            scan, space = purity.scan(value.__code__), globals_of(value)
             self.compares_identity |= scan.compares_identity
             self._names |= scan.names
             self._functions.append((value, path, label))
@@ -332,7 +342,7 @@ class Watcher:
         return copy
 
     def _function(self, function: FunctionType, path: str, label: str) -> Any:
-        code, space = function.__code__, function.__globals__
+        code, space = function.__code__, globals_of(function)
         scan = purity.scan(code)
         self.compares_identity |= scan.compares_identity
         self._names |= scan.names
@@ -341,7 +351,9 @@ class Watcher:
             self.effects.track_stores(function)
             return function
         self._require_same(f"{path}.__code__", code, label)
-        self._require_same(self._fixed(path, ".__globals__", space), space, label)
+        self._require_same(
+            self._fixed(path, ".__globals__", function.__globals__), function.__globals__, label
+        )
         if id(space) not in self._globals:
             self._globals[id(space)] = Globals(self, space)
         closure = function.__closure__ or ()

@@ -99,6 +99,18 @@ def test_two_hundred_arguments(device):
     check(dot, *arrays, *numbers, device=device, kernels=1, exact=True)
 
 
+def test_updates_of_many_arrays_notice_when_two_share_memory(device):
+    def step(weights, rate):
+        for each in weights:
+            each -= rate * each
+
+    f, whole = fuse(step), normal(41, 6)
+    apart = [*whole[:40]]
+    for weights in (apart, apart[::-1], [*apart[:39], whole.ravel()[3:9]], apart):
+        check(f, weights, 0.5, device=device, exact=True)
+    assert f.cache_info().traces == 2
+
+
 def of_arrays(x, s, turns):
     for _ in range(turns):
         x = x * 0.999 + s

@@ -123,6 +123,11 @@ def test_the_sign_of_a_nan_is_copied_and_clip_passes_nans_on(device):
     assert np.isnan([copied, *clipped]).all() and (np.signbit(copied) == np.signbit(signs)).all()
 
 
+def test_a_literal_nan_has_a_sign_too(device):
+    f = fuse(lambda x: (np.copysign(x, math.nan), np.copysign(x, -math.nan)))
+    assert np.ravel(fetched(f(placed(np.ones(1, "f4"), device)))).tolist() == [1, -1]
+
+
 STATISTICS = ("sum", "prod", "mean", "var", "std", "max", "min")
 
 

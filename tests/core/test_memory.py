@@ -1,0 +1,111 @@
+"""Memory stays flat, and a user's array dies with the user's last reference to it."""
+
+import gc
+import os
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.compare import normal, placed
+
+from fusedsl import fuse
+from fusedsl.runtime.cpu import compiler
+from fusedsl.runtime.cuda.driver import check, gpu_at
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+MODEL = SimpleNamespace(weights=None)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_device_bytes():
+    with gpu_at(0).current():
+        return check(gpu_at(0).api.cuMemGetInfo())
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def raises(x):
+    raise KeyError((x * 2).dtype)
+
+
+def updates(x):
+    x += MODEL.weights
+
+
+BODIES = {
+    "fused": lambda x: x * MODEL.weights,
+    "a view": lambda x: x[1:],
+    "an update": updates,
+    "a graph break": lambda x: x * MODEL.weights if x.sum() < 99 else x,
+    "a library call": lambda x: x @ MODEL.weights * x,
+    "a selection": lambda x: x[x > MODEL.weights],
+    "an effect": lambda x: x * np.random.default_rng(0).random(),
+    "an error of the body": raises,
+    "an error of shapes": lambda x: x[1:] + MODEL.weights,
+    "an error of a kernel": lambda x: x[(x * 0 + 99).astype(int)],
+}
+
+
+@pytest.mark.filterwarnings("ignore::fusedsl.errors.FusionWarning")
+@pytest.mark.parametrize("name", BODIES)
+def test_arrays_die_without_the_collector(name, device, no_collector):
+    direct, nested = fuse(BODIES[name]), fuse(lambda tree: BODIES[name](tree["x"][0]))
+    for call in [direct.plan, direct, direct, direct, *[lambda x: nested({"x": [x]})] * 2]:
+        x, MODEL.weights = placed(normal(6), device), normal(6)
+        references = [weakref.ref(x), weakref.ref(MODEL.weights)]
+        try:
+            result = call(x)
+        except (KeyError, ValueError, IndexError):
+            assert "error" in name
+        else:
+            references += [weakref.ref(result)] if hasattr(result, "shape") else []
+        x = result = MODEL.weights = None
+        assert not [at for at, reference in enumerate(references) if reference() is not None]
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("shapes", "turns"), [(40, 10), pytest.param(1000, 100, marks=pytest.mark.heavy)], ids=str
+)
+def test_calls_over_more_shapes_than_the_cache_holds(shapes, turns, device):
+    f = fuse(lambda x, gain: x * gain + 1, cache_size=shapes // 4)
+    whole = placed(normal(shapes + 2), device)
+    views = [whole[: 2 + at] for at in range(shapes)]
+
+    def in_use_after(turns):
+        for turn in range(turns):
+            for x in views:
+                f(x, turn + 0.5)
+        gc.collect()
+        return np.array(
+            [sys.getallocatedblocks(), resident_bytes(), device == "cuda" and free_device_bytes()]
+        )
+
+    before = in_use_after(max(2, 600 // shapes))
+    objects, host_bytes, device_bytes = in_use_after(turns) - before
+    assert f.cache_info().evictions > shapes * turns
+    assert objects < 200 and host_bytes < 2 << 20 and device_bytes == 0
+
+
+@needs_linux
+def test_unloaded_cpu_kernels_leave_nothing_behind():
+    code = compiler.compile_ir("define i64 @seven() { ret i64 7 }", compiler.host_target())
+
+    def resident_after_loading(count):
+        for _ in range(count):
+            compiler.load(code).address("seven")
+        return resident_bytes()
+
+    before = resident_after_loading(100)
+    assert resident_after_loading(1500) - before < 1500 * 2000
