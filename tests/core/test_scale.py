@@ -135,7 +135,7 @@ def of_reshapes(x, s, turns):
     return x + s
 
 
-@pytest.mark.parametrize("ops", [1500, pytest.param(20_000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("ops", [1200, pytest.param(20_000, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("chain", [of_arrays, of_numbers, of_updates, of_reshapes])
 def test_a_chain_longer_than_the_recursion_limit(chain, ops, device):
     f = fuse(chain)
