@@ -18,7 +18,7 @@ from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.cupy_arrays import CUPY
 from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.tracing import methods
-from fusedsl.tracing.numbers import force, stand_in
+from fusedsl.tracing.numbers import force, peek, stand_in
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.storage import Storage, ViewStep
 
@@ -225,7 +225,8 @@ def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
             return other * self._session.dispatch(methods.demand, (self,), {})  # which repeats it
         if ufunc in (np.equal, np.not_equal) and isinstance(other, str | bytes):
             return np.full_like(self, ufunc is np.not_equal, dtype=bool)
-        if ufunc is np.power and form == "" and self.dtype == bool and type(other) is int and other == 2:
+        squares_booleans = ufunc is np.power and form == "" and self.dtype == bool and not self._is_scalar
+        if squares_booleans and type(peek(other)) is int and other == 2:
             return np.square(self)  # NumPy's own short cut, which gives another type
         if form == "i" and not self._is_scalar:
             return ufunc(self, other, out=(self,))

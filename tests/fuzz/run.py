@@ -13,19 +13,18 @@ from fuzz.faults import FAULTS
 from fuzz.reduce import failure_of, smallest
 from fuzz.strategies import cases
 
-DRAWS_IN_A_BATCH = 500
+DRAWS_IN_A_BATCH = 100
 # A CUDA kernel takes a second to compile, and may run on an emulator.
-LIMITS = {"cpu": {}, "cuda": {"max_size": 30_000, "max_calls": 2}}
+LIMITS = {"cpu": {}, "cuda": {"max_size": 30_000, "max_calls": 2, "max_statements": 6}}
 
 
 def different_cases(device, seed):
-    """Without end. Hypothesis follows a draw with slight variations of it, which are left out."""
-    sources, latest = set(), set()
+    """Without end."""
+    seen = set()
     for batch in itertools.count():
         for case in _batch(device, f"{seed}.{batch}"):
-            if case.source not in sources and 2 * len(latest & set(case.statements)) < len(case.statements):
-                sources.add(case.source)
-                latest = set(case.statements)
+            if case.source not in seen:
+                seen.add(case.source)
                 yield case
 
 

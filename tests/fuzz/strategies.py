@@ -249,9 +249,13 @@ def _other_call(pick, call, max_size):
 
 
 @st.composite
-def cases(draw, max_size=100_000, max_calls=3):
+def cases(draw, max_size=100_000, max_calls=3, max_statements=12):
+    # All choices come from one draw. Given one for each, Hypothesis spends most of its examples on
+    # slight variations of others, and mixes in constants from whichever modules are imported.
+    numbers = itertools.cycle(np.frombuffer(draw(st.binary(min_size=1024, max_size=1024)), "<u2").tolist())
+
     def pick(choices):
-        return choices[draw(st.integers(0, len(choices) - 1))]
+        return choices[next(numbers) % len(choices)]
 
     rank, dtype = pick([2, 2, 1, 2, 3, 3, 4]), pick(DTYPES)
     full = tuple(range(rank))
@@ -262,7 +266,7 @@ def cases(draw, max_size=100_000, max_calls=3):
     call = Call(
         _extents(pick, rank, max_size), _layouts(pick), pick(FILLS), pick([2, 2, 3, 1]), pick(NUMBERS)
     )
-    statements, wanted = [], pick([2, 3, 4, 5, 6, 8, 12])
+    statements, wanted = [], pick([n for n in (2, 3, 3, 4, 4, 5, 6, 8, 12) if n <= max_statements])
     with quietly():
         named, _ = arguments_of(arguments, call)
         scope, arrays = NAMES | named, dict(list(named.items())[: len(arguments)])

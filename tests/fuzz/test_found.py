@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from support.compare import check, normal
 
+from fusedsl import fuse
+
 pytestmark = pytest.mark.filterwarnings("ignore::fusedsl.FusionWarning")
 
 
@@ -36,3 +38,22 @@ def test_a_cast_to_bfloat16_rounds_as_ml_dtypes_does(dtype, device):
     x = np.array([tie + step for tie in ties for step in (-2048, -1, 0, 1, 2048)], dtype)
     x = np.concatenate([x, -x, np.array([np.nan, np.inf, 1e39, 1e-42, -0.0]) if dtype == "float64" else x])
     check(lambda x: x.astype(ml_dtypes.bfloat16), x, device=device, kernels=1, exact=True)
+
+
+def test_the_average_of_no_rows_divides_by_zero():
+    with pytest.raises(ZeroDivisionError):
+        fuse(lambda x: np.average(x, -1))(normal(0, 3))
+
+
+def test_a_view_of_a_scalar_is_a_scalar():
+    check(lambda x: x.sum().view(), normal(3), kernels=1)
+
+
+def test_a_scalar_has_no_indices():
+    check(lambda x: np.indices(x.sum().shape), normal(3))
+
+
+def test_booleans_squared_by_an_argument_have_numpys_type():
+    power = fuse(lambda x, n: ((x > 0) ** n, (x.sum() > 0) ** n))
+    for n in (3, 2, 3):
+        check(power, normal(5), n, kernels=2)

@@ -284,5 +284,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 @rule(np.indices)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    if not len(dimensions):
+        raise NotFusable("it is given no axes")
     grids = meshgrid(*(positions(integer(n)).astype(dtype) for n in dimensions), sparse=sparse, indexing="ij")
     return grids if sparse else np.stack(grids)

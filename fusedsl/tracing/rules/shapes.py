@@ -287,7 +287,7 @@ RULES[np.astype] = lambda x, dtype, *, copy=True: astype(as_array(x), dtype, cop
 @rule(methods.view)
 def view(array: Any, dtype: Any = None) -> Any:
     if dtype is np.ndarray or dtype is None or (not isinstance(dtype, type) and dtype == array._stored_dtype):
-        return array[...]
+        return array if array._is_scalar else array[...]
     raise NotFusable("it reads memory as another type")
 
 

@@ -93,13 +93,13 @@ def average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: Any = False
 ) -> Any:
     array = as_array(a)
+    if array.size == 0:
+        raise NotFusable("it is given no elements")
     if weights is None:
         result = np.mean(array, axis, keepdims=keepdims)
         count = math.prod(array.shape[at] for at in axes_of(axis, array.ndim))
         return (result, np.full_like(result, count)[()]) if returned else result
     scale = as_array(weights)
-    if array.size == 0:
-        raise NotFusable("it is given no elements")
     if scale.shape != array.shape:
         if (
             axis is None
