@@ -6,13 +6,13 @@ import functools
 import inspect
 import logging
 import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from fusedsl import plain
 from fusedsl.caches import CacheInfo, Caches, Entry
+from fusedsl.chunked.reach import meets_dask_arrays
 from fusedsl.graph.trees import Structure
 from fusedsl.hosts import NoValues, Planning, Running
 from fusedsl.misses import explain_miss
@@ -86,6 +86,10 @@ class FusedFunction(Inlined, Generic[P, R]):
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
         if self._made_in and self._made_in is active.get() and DeviceArray not in map(type, inputs):
             return self.__wrapped__(*args, **kwargs)  # as part of that trace
+        if meets_dask_arrays(self.__wrapped__, leaves) and not self._is_disabled and not self._is_generator:
+            from fusedsl.chunked import calls
+
+            return calls.call(self, args, kwargs)
         if self._is_disabled or self._is_generator or plain.obstacle(inputs):
             return plain.run(self.__wrapped__, args, kwargs, self._options.strict and not self._is_disabled)
         caches = self._caches
@@ -111,13 +115,11 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> tuple[Trace, Executable] | Finished:
         """A trace that serves this call, with `inputs` extended to its program's."""
         caches, is_call = self._caches, not isinstance(host, Planning)
-        kinds = structure or len(args), *map(trace_key, leaves, inputs)
-        for known, trace, executable in caches.traces:
-            if known == kinds and trace.admit(inputs) is None and trace.fits(inputs):
-                if is_call:
-                    self.last_miss = "these shapes, strides or sizes had no plan yet; the trace was reused"
-                return trace, executable
-            del inputs[len(leaves) :]
+        kinds = self._kinds(args, structure, leaves, inputs)
+        if found := self._known_trace(kinds, leaves, inputs):
+            if is_call:
+                self.last_miss = "these shapes, strides or sizes had no plan yet; the trace was reused"
+            return found
         if is_call:
             self.last_miss = explain_miss(caches.traces, kinds, inputs)
             _log.info("tracing %r: %s", self, self.last_miss)
@@ -128,9 +130,26 @@ class FusedFunction(Inlined, Generic[P, R]):
         )
         return outcome if isinstance(outcome, Finished) else (outcome, caches.add_trace(kinds, outcome))
 
+    @staticmethod
+    def _kinds(args: Any, structure: Structure, leaves: Sequence[Any], inputs: list[Any]) -> tuple[Any, ...]:
+        return structure or len(args), *map(trace_key, leaves, inputs)
+
+    def _known_trace(
+        self, kinds: Hashable, leaves: Sequence[Any], inputs: list[Any]
+    ) -> tuple[Trace, Executable] | None:
+        for known, trace, executable in self._caches.traces:
+            if known == kinds and trace.admit(inputs) is None and trace.fits(inputs):
+                return trace, executable
+            del inputs[len(leaves) :]
+        return None
+
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arrays or specs would do. It changes no argument."""
         structure, leaves, inputs, _ = _taken_apart(args, kwargs)
+        if meets_dask_arrays(self.__wrapped__, leaves) and not self._is_generator:
+            from fusedsl.chunked import calls
+
+            return calls.plan(self, args, kwargs)
         name = getattr(self, "__name__", type(self.__wrapped__).__name__)
         if obstacle := "it is a generator" if self._is_generator else plain.obstacle(inputs):
             return plain.plan(name, obstacle)
@@ -168,10 +187,15 @@ class FusedFunction(Inlined, Generic[P, R]):
         return self if instance is None else FusedMethod(self, instance)
 
     def __reduce__(self) -> Any:
-        found: Any = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (FusedFunction, (self.__wrapped__, self._values))
+        from fusedsl.pickling import reduced
+
+        return reduced(self)
+
+    @functools.cached_property
+    def _double(self) -> Any:
+        from fusedsl.pickling import double_of
+
+        return double_of(self.__wrapped__)
 
     def __repr__(self) -> str:
         return f"<fused {self.__wrapped__!r}>"
@@ -194,6 +218,9 @@ class FusedMethod(Inlined, Generic[P, R]):
 
     def with_options(self, **options: Unpack[OptionValues]) -> FusedMethod[P, R]:
         return FusedMethod(self.__func__.with_options(**options), self.__self__)
+
+    def __reduce__(self) -> Any:
+        return FusedMethod, (self.__func__, self.__self__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__func__"), name)

@@ -13,6 +13,7 @@ from fusedsl.graph.program import Program
 from fusedsl.options import Options
 from fusedsl.plan import Segment, segment_of_break, segments_of
 from fusedsl.runtime.arrays import Spec, signature_of
+from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.executor import Executable, Measured, Runner, Scheduled
 from fusedsl.runtime.kinds import with_streams_of
 from fusedsl.runtime.staging import staged, staging_for
@@ -32,6 +33,8 @@ plan_observer: ContextVar[PlanObserver | None] = ContextVar("fusedsl plan observ
 
 class Running:
     """Serves one call."""
+
+    deferrer: Deferrer | None = None
 
     def __init__(self, options: Options, caches: Caches) -> None:
         self.options, self.caches, self.literals = options, caches, caches.literals

@@ -104,7 +104,7 @@ def _by_way_of_host(function: Callable[..., Any], args: Any, kwargs: Any, leaves
     finally:
         for key, copy in copies.items():
             if copy.tobytes() != before[key]:
-                _overwrite(views[key], copy)
+                overwrite(views[key], copy)
     owners = {id(copy): bare[key] for key, copy in copies.items()}
     backend = backend_for(next(iter(views.values())).device)
 
@@ -117,7 +117,7 @@ def _by_way_of_host(function: Callable[..., Any], args: Any, kwargs: Any, leaves
     return map_leaves(returned, result)
 
 
-def _overwrite(target: Any, values: Any) -> None:
+def overwrite(target: Any, values: Any) -> None:
     from fusedsl.function import FusedFunction
 
     assign = FusedFunction(np.copyto, {})

@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from fusedsl.graph.dtypes import DType, is_fusable, native, part_of
 from fusedsl.graph.views import dense_strides
 from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.deferred import Deferred
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def spec(
     return result
 
 
-ARRAY_TYPES = (np.ndarray, DeviceArray, Spec)
+ARRAY_TYPES = (np.ndarray, DeviceArray, Spec, Deferred)
 _MAX_OVERLAP_WORK: Any = 1000  # past this many steps, NumPy's exact test answers "maybe"
 
 
@@ -107,7 +108,8 @@ def is_writeable(array: Any) -> bool:
 def is_same_array(a: Any, b: Any) -> bool:
     """Whether two views, which another library's array gets anew in each call, are of one array."""
     return a is b or (
-        type(a) is type(b) is not Spec
+        type(a) is type(b)
+        and type(a) not in (Spec, Deferred)
         and (address_of(a), a.shape, a.strides) == (address_of(b), b.shape, b.strides)
     )
 
@@ -123,6 +125,8 @@ def snapshot(array: Any) -> Any:
 def may_overlap(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or type(a) is Spec:
         return False
+    if type(a) is Deferred:
+        return a is b
     if type(a) is np.ndarray:
         if not np.may_share_memory(a, b):
             return False

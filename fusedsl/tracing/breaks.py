@@ -12,9 +12,11 @@ from fusedsl.graph.node import Operation
 from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.runtime.arrays import can_be_input, is_traceable, may_overlap
 from fusedsl.runtime.backend import backend_for
+from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.runtime.library import call_on
+from fusedsl.tracing import lazy
 from fusedsl.tracing.arrays import as_array, constant_array, current, read, write
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -70,8 +72,8 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
     cause = "an array goes to code that cannot be traced" if exposing else "Python needs a computed value"
     session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
     values = _real(proxy)
-    if storage.real.device != "cpu":
-        values = backend_for(storage.real.device).download(values)
+    if type(values) is Deferred or storage.real.device != "cpu":
+        values = _on_host(values)
         values.flags.writeable = False  # a write to this copy would be lost
         return values[()] if proxy._is_scalar else values
     if exposing and not proxy._is_scalar:
@@ -85,6 +87,8 @@ def handed_over(proxy: Proxy, kind: Kind) -> Any:
     cause = "an array goes to code that cannot be traced"
     session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
     values = _real(proxy)
+    if type(values) is Deferred:
+        return kind.wrap(_on_host(values))
     if isinstance(values, np.generic):
         return kind.wrap(values)
     _expose(session, storage.real)
@@ -94,6 +98,8 @@ def handed_over(proxy: Proxy, kind: Kind) -> Any:
 
 def entered(session: Session, leaf: Any) -> Any:
     """A proxy for a real array that turns up in the middle of a trace; any other leaf as it is."""
+    if lazy.is_lazy_array(session, leaf):  # the body holds it, and would not see a write until the call ends
+        return lazy.proxy_for(session, leaf, writeable=False)
     kind = kind_of(leaf)
     if kind is None and type(leaf) is not np.ndarray:
         return leaf
@@ -108,6 +114,8 @@ def entered(session: Session, leaf: Any) -> Any:
 
 
 def _expose(session: Session, array: Any) -> None:
+    if type(array) is Deferred:  # others get its values or its graph, and can change neither
+        return
     for storage in list(session.storages):
         if storage.real is not None and may_overlap(storage.real, array):
             session.expose(storage)
@@ -124,7 +132,15 @@ def run_by_numpy(
         ("numpy", "_operator", "fusedsl")
     )
     calls_back = any(callable(each) and not isinstance(each, type) for each in operands)
-    if are_known(operands) and not mutates and is_numpys and not calls_back and function not in _EFFECTS:
+    has_lazy = any(lazy.is_lazy_array(session, each) for each in operands)
+    if (
+        not has_lazy
+        and are_known(operands)
+        and not mutates
+        and is_numpys
+        and not calls_back
+        and function not in _EFFECTS
+    ):
         result = call_on_known(function, args, kwargs)
         bases = [proxy._storage.known for proxy in proxies]
         if not any(may_overlap(each, base) for each in leaves_of(result) for base in bases):
@@ -143,7 +159,11 @@ def run_by_numpy(
     real = {id(proxy): _real(proxy) for proxy in proxies}
     for proxy in proxies:
         proxy._storage.known = None
-    if device == "cpu" or mutates or calls_back:
+    if (has_lazy or Deferred in map(type, real.values())) and not mutates and not calls_back:
+        assert session.host.deferrer
+        lazy_args, lazy_kwargs = map_leaves(lambda leaf: real.get(id(leaf), force(leaf)), (args, kwargs))
+        result = untraced(session.host.deferrer.call, function, lazy_args, lazy_kwargs)
+    elif device == "cpu" or mutates or calls_back:
         on_host = {key: _on_host(array) for key, array in real.items()}
         host_args, host_kwargs = map_leaves(lambda leaf: on_host.get(id(leaf), force(leaf)), (args, kwargs))
         try:
@@ -169,6 +189,8 @@ def run_by_numpy(
     def adopt(leaf: Any) -> Any:
         if id(leaf) in owners:
             return owners[id(leaf)]
+        if lazy.is_lazy_array(session, leaf):
+            return lazy.proxy_for(session, leaf.copy())
         if not is_traceable(leaf):
             return leaf
         if leaf.device != device:
@@ -183,6 +205,8 @@ _EFFECTS = (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string,
 
 
 def _on_host(array: Any) -> Any:
+    if type(array) is Deferred:
+        return untraced(array.owner.computed, array)
     return array if isinstance(array, np.ndarray | np.generic) else backend_for(array.device).download(array)
 
 

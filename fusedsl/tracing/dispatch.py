@@ -13,7 +13,7 @@ import numpy as np
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.graph.trees import leaves_of, map_leaves
-from fusedsl.tracing import breaks, lists, methods, purity, selections
+from fusedsl.tracing import breaks, lazy, lists, methods, purity, selections
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -67,6 +67,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
+        if session.host.deferrer and function not in MUTATORS and "out" not in kwargs:
+            args, kwargs = selections.handed_on((args, kwargs))
+            operands = leaves_of((args, kwargs))
         selections.resolve(operands)
     try:
         with _recording(session, operation, site):
@@ -135,6 +138,8 @@ def _described_result(operation: Operation, function: Any, args: Any, kwargs: An
     """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
     session = current()
     operands = leaves_of((args, kwargs))
+    if session.host.deferrer and any(lazy.is_lazy_array(session, each) for each in operands):
+        raise NotFusable("it is given a Dask array whose size or type cannot be traced")
     # Before the rule runs, so that the call's operands are older nodes than its results.
     can_fall_back = session.host.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
     call = recorded_call(function, args, kwargs) if can_fall_back else None

@@ -78,7 +78,7 @@ _IMPURE_NUMPY = (
     "load", "save", "from", "genfromtxt", "memmap", "open_memmap", "set", "get", "info", "show_", "test",
     "printoptions", "array2string", "array_repr", "array_str", "datetime", "DataSource", "vectorize",
 )  # fmt: skip
-_LIBRARIES = ("numpy", "scipy", "fusedsl", "numba", "cupy", "torch", "jax", "pandas", "ml_dtypes")
+_LIBRARIES = ("numpy", "scipy", "fusedsl", "numba", "cupy", "torch", "jax", "pandas", "dask", "ml_dtypes")
 _HARMLESS_DUNDERS = (
     "__init__",
     "__new__",

@@ -13,8 +13,10 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Operation
+from fusedsl.graph.trees import map_leaves
 from fusedsl.tracing import breaks, methods
 from fusedsl.tracing.arrays import fresh, read
+from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import is_number
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import rule_for
@@ -46,15 +48,20 @@ class Selection(Proxy):
             return self._storage if self._dense is None else self._resolved()
 
     def _resolved(self) -> Any:
+        self._become(self._picked())
+        return self._storage
+
+    def _become(self, picked: Proxy) -> None:
+        self._storage, self._dense, self._mask = picked._storage, None, None
+
+    def _picked(self) -> Any:
         token = active.set(self._session)
         try:
             operation = Operation(self._session.op_count, "getitem", self._location)
             cause = "the length of a boolean selection depends on the data"
-            picked = breaks.run_by_numpy(operation, cause, operator.getitem, (self._dense, self._mask), {})
+            return breaks.run_by_numpy(operation, cause, operator.getitem, (self._dense, self._mask), {})
         finally:
             active.reset(token)
-        self._storage, self._dense, self._mask = picked._storage, None, None
-        return self._storage
 
 
 def is_lazy(value: Any) -> bool:
@@ -65,6 +72,20 @@ def resolve(operands: Iterable[Any]) -> None:
     for operand in operands:
         if is_lazy(operand):
             operand._storage  # noqa: B018
+
+
+def handed_on(tree: Any) -> Any:
+    """With Dask's own arrays for the proxies whose length is unknown, which Dask need not know."""
+
+    def picked(leaf: Any) -> Any:
+        array = leaf._picked() if is_lazy(leaf) else leaf
+        if is_untraced(array):
+            return array._array
+        if array is not leaf:
+            leaf._become(array)
+        return leaf
+
+    return map_leaves(picked, tree)
 
 
 def lazy_rule(function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:

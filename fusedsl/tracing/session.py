@@ -18,6 +18,7 @@ from fusedsl.graph.program import InputArray, Piece, Program
 from fusedsl.graph.symbolic import Expr, Shape, call, given, item
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import may_overlap, needs_staging, snapshot
+from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
@@ -51,6 +52,7 @@ class Break(NamedTuple):
 class Host(Protocol):
     """What a session needs of whoever started it."""
 
+    deferrer: Deferrer | None  # in a call on lazy arrays
     keeps_calls: bool  # whether options may send fusable operations to NumPy
     fastmath: bool
     warned_about: set[str]

@@ -13,6 +13,7 @@ from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import Coordinate, Order, mapped_strides, reshaped_strides
 from fusedsl.runtime.backend import backend_for
+from fusedsl.runtime.deferred import Deferred
 
 
 @dataclass(eq=False)
@@ -52,6 +53,8 @@ def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
     """A real array through steps whose sizes are plain integers."""
     if not steps:
         return array
+    if type(array) is Deferred:
+        return array.owner.viewed(array, steps)
     shape: Any = array.shape
     strides: Any = array.strides
     offset: Any = 0

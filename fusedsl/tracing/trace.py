@@ -15,7 +15,7 @@ from fusedsl.graph.symbolic import Expr, given, in_order
 from fusedsl.graph.trees import Structure, children, leaves_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array, is_writeable, may_overlap, overlapping_pairs
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of, result_kinds
-from fusedsl.tracing import arguments, purity
+from fusedsl.tracing import arguments, purity, selections
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.effects import held_by
 from fusedsl.tracing.numbers import SymbolicNumber
@@ -170,6 +170,8 @@ def _finish(
 ) -> Outputs | Finished:
     session = watcher.session
     watcher.check_unseen_uses()
+    deferrer = session.host.deferrer
+    result = selections.handed_on(result) if deferrer else result
     escapes = watcher.effects.stored()
     returned = leaves_of((result, [value for _, value in escapes]))
     escapes += held_by([*watcher.effects.unwatched, *returned])
@@ -187,6 +189,7 @@ def _finish(
     if not keeps_effects:
         return Finished(None, obstacle)
     made = outputs.make(leaves, session.inputs, results)
+    made = deferrer.delivered(made) if deferrer else made
     for (store, _), value in zip(escapes, made[1:] if escapes else (), strict=True):
         store(value)
     return Finished(made[0] if escapes else made, obstacle)

@@ -24,7 +24,7 @@ from fusedsl.runtime.arrays import can_be_input, signature_of
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
-from fusedsl.tracing import cupy_names, purity
+from fusedsl.tracing import cupy_names, lazy, purity
 from fusedsl.tracing.effects import Effects, cell_contents
 from fusedsl.tracing.lists import LongList
 from fusedsl.tracing.proxy import Proxy
@@ -186,6 +186,9 @@ class Watcher:
             return MethodType(part("__func__"), part("__self__", label.rpartition(".")[0] or "self"))
         if kind is functools.partial:
             return functools.partial(part("func"), *part("args"), **part("keywords"))
+        if lazy.is_lazy_array(self.session, value):
+            self.give_up(f"it reaches {label}, a Dask array")
+            return lazy.proxy_for(self.session, value)
         if isinstance(value, purity.Inlined):
             return part("__wrapped__")
         if library := kind_of(value):

@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 MAX_THREADS = 1024
 _ASSUMED_MEMORY = 8 << 30  # where the system does not say
@@ -16,7 +18,8 @@ def thread_count() -> int:
     setting = os.environ.get("FUSEDSL_NUM_THREADS", "").strip()
     if not setting:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores, cpu_quota() or cores, MAX_THREADS)
+        share = worker.state.nthreads if (worker := _dask_worker()) else cores
+        return min(cores, cpu_quota() or cores, share, MAX_THREADS)
     if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
         raise ValueError(f"FUSEDSL_NUM_THREADS must be an integer from 1 to {MAX_THREADS}, not {setting!r}")
     return int(setting)
@@ -39,13 +42,24 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """Physical memory, or the tightest control-group limit if that is less."""
+    """Physical memory, or the tightest limit of a control group or a Dask worker if that is less."""
     limits = [_ASSUMED_MEMORY]
     if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
         limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    if (worker := _dask_worker()) and worker.memory_manager.memory_limit:
+        limits.append(worker.memory_manager.memory_limit)
     return min(limits)
+
+
+def _dask_worker() -> Any:
+    """The worker whose task is running, unless it shares its client's process."""
+    try:
+        worker = sys.modules["distributed"].get_worker()
+    except (KeyError, AttributeError, ValueError):
+        return None
+    return None if worker.address.startswith("inproc:") else worker
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.runtime.cuda import streams
+from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds.cupy_arrays import CUPY
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
 
@@ -59,7 +60,7 @@ def result_kinds(arguments: Iterable[tuple[Any, Any]]) -> ResultKinds:
 
 def as_result(kinds: Mapping[str, Kind | None], array: Any) -> Any:
     kind = kinds.get("cpu" if isinstance(array, np.generic) else array.device)
-    return array if kind is None else kind.wrap(array)
+    return array if kind is None or type(array) is Deferred else kind.wrap(array)
 
 
 @contextmanager
