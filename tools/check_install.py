@@ -74,7 +74,9 @@ def files_in(package):
 def check(environment, address, extra):
     """Returns what the installed package requires."""
     environment.run("pip", "uninstall", "-y", "fusedsl")
-    environment.install(f"fusedsl{'' if extra == 'none' else f'[{extra}]'} @ {address}")
+    # After a name, pip 23 takes a git address only if it has a host.
+    with_extra = f"fusedsl[{extra}] @ {address.replace('git+file:///', 'git+file://localhost/')}"
+    environment.install(address if extra == "none" else with_extra)
     home, requirements = environment.run("python", "-c", DESCRIBE).splitlines()
     require(Path(home).is_relative_to(environment.folder), f"fusedsl was imported from {home}")
     differing = files_in(Path(home)) ^ files_in(ROOT / "fusedsl")
