@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.compare import assert_same, check, fetched, normal, placed
+from support.marks import heavy_on_cuda
 
 import fusedsl
 from fusedsl import caches, fuse
@@ -45,6 +46,7 @@ def eager_thread_switches():
     sys.setswitchinterval(interval)
 
 
+@heavy_on_cuda
 def test_sixteen_threads_call_compile_and_evict_at_once(device, monkeypatch, tmp_path, eager_thread_switches):
     monkeypatch.setenv("FUSEDSL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernel_cache, "MAX_KERNELS", 2)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.compare import assert_same, check, normal
+from support.marks import heavy_on_cuda
 
 from fusedsl import FusionError, fuse
 
@@ -41,6 +42,7 @@ def test_a_function_that_outlived_its_call_can_be_fused():
     check(fuse(lambda x: lambda y: np.sin(y) * len(X))(X), X, kernels=1)
 
 
+@heavy_on_cuda
 def test_a_function_fused_inside_a_trace_joins_it(device):
     def outer(x, gain):
         y = x * 2

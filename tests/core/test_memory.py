@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.compare import normal, placed
+from support.marks import heavy_on_cuda
 
 from fusedsl import fuse
 from fusedsl.runtime.cpu import compiler
@@ -59,6 +60,7 @@ BODIES = {
 
 @pytest.mark.filterwarnings("ignore::fusedsl.errors.FusionWarning")
 @pytest.mark.parametrize("name", BODIES)
+@heavy_on_cuda
 def test_arrays_die_without_the_collector(name, device, no_collector):
     direct, nested = fuse(BODIES[name]), fuse(lambda tree: BODIES[name](tree["x"][0]))
     for call in [direct.plan, direct, direct, direct, *[lambda x: nested({"x": [x]})] * 2]:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.compare import check, normal
+from support.marks import heavy_on_cuda
 
 import fusedsl
 from fusedsl import fuse
@@ -79,6 +80,7 @@ class Count(int):
     __repr__ = __str__ = __format__
 
 
+@heavy_on_cuda
 def test_numbers_with_a_repr_of_their_own(device):
     f = fuse(lambda x, gain, n: np.roll(x[:, n:], n, 1) ** n * gain + x.shape[0] * n)
     for gain, n in ((1.5, 2), (2.5, 2), (2.5, 3)):

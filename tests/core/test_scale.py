@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from support.compare import check, fetched, normal, placed
+from support.marks import heavy_on_cuda
 
 import fusedsl
 from fusedsl import fuse
@@ -80,16 +81,19 @@ def test_sums_of_a_hundred_million_floats(device):
 
 
 @pytest.mark.parametrize("rank", [32, 64])
+@heavy_on_cuda
 def test_many_axes(rank, device):
     x = normal(*[2, *[1] * (rank // 4 - 1)] * 4)
     check(lambda x: (x * x.T - x.mean(0)).sum(tuple(range(0, rank, 16))), x, device=device, kernels=3)
 
 
+@heavy_on_cuda
 def test_many_axes_that_cannot_be_merged(device):
     order = tuple(np.random.default_rng(0).permutation(12).tolist())
     check(lambda x: (x + x.transpose(order)).max((0, 3, 4, 9)), normal(*[2] * 12), device=device, kernels=2)
 
 
+@heavy_on_cuda
 def test_two_hundred_arguments(device):
     arrays, numbers = [normal(9, seed=seed) for seed in range(100)], [n / 7 for n in range(100)]
 
@@ -99,6 +103,7 @@ def test_two_hundred_arguments(device):
     check(dot, *arrays, *numbers, device=device, kernels=1, exact=True)
 
 
+@heavy_on_cuda
 def test_updates_of_many_arrays_notice_when_two_share_memory(device):
     def step(weights, rate):
         for each in weights:
@@ -137,6 +142,7 @@ def of_reshapes(x, s, turns):
 
 @pytest.mark.parametrize("ops", [1200, pytest.param(20_000, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("chain", [of_arrays, of_numbers, of_updates, of_reshapes])
+@heavy_on_cuda
 def test_a_chain_longer_than_the_recursion_limit(chain, ops, device):
     f = fuse(chain)
     check(f, normal(12), 0.25, ops // 2, device=device, kernels=ops // 400 + 1, exact=True)

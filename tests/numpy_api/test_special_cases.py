@@ -10,6 +10,7 @@ import pytest
 from numpy_api import special_cases
 from numpy_api.samples import mismatches
 from support.compare import fetched, placed
+from support.marks import heavy_on_cuda
 
 from fusedsl import fuse
 
@@ -98,6 +99,7 @@ def test_complex_functions(dtype, device):
     check_table(cases, [np.array([complex(*values) for _, values, _ in cases], dtype)], device)
 
 
+@heavy_on_cuda
 def test_complex_arithmetic_goes_part_by_part(device):
     parts = [0.0, -0.0, 3.0, -1.5, math.inf, -math.inf, math.nan]
     numbers = np.array([complex(*pair) for pair in itertools.product(parts, parts)])
@@ -149,6 +151,7 @@ def test_statistics_of_special_values_follow_from_the_arithmetic(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@heavy_on_cuda
 def test_statistics_of_no_elements(dtype, device):
     wanted = {"sum": 0, "prod": 1, "mean": math.nan, "var": math.nan, "std": math.nan, "all": 1, "any": 0}
     got = fetched(fuse(statistics)(placed(np.empty((2, 0), dtype), device), tuple(wanted)))
