@@ -57,3 +57,8 @@ def test_booleans_squared_by_an_argument_have_numpys_type():
     power = fuse(lambda x, n: ((x > 0) ** n, (x.sum() > 0) ** n))
     for n in (3, 2, 3):
         check(power, normal(5), n, kernels=2)
+
+
+@pytest.mark.parametrize("length", [6, 700, 70_000])
+def test_a_gather_follows_the_scan_that_gives_its_indices(length, device):
+    check(lambda x: x[np.cumsum(x > 0) - 1], normal(length), device=device, exact=True)

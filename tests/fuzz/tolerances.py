@@ -55,7 +55,10 @@ def _sizes(x):
 
 
 def near(reference):
-    return (COMPLEX_ULPS if reference.is_complex else ULPS) * reference.eps * abs(reference.value)
+    bound = (COMPLEX_ULPS if reference.is_complex else ULPS) * reference.eps * abs(reference.value)
+    if "erfc" in reference.statement.code:  # SciPy's own error grows as its result falls
+        return bound * (2 + abs(np.log(abs(reference.value))))
+    return bound
 
 
 def cancelling(reference):

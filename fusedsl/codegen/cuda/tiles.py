@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.printer import Term
 from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, Spelling, storage_type
-from fusedsl.graph.primitives import ITEMSIZE
+from fusedsl.graph.primitives import ITEMSIZE, SCANS
 from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES
 from fusedsl.schedule.nest import LOADS, Store
@@ -89,14 +89,14 @@ class Tile:
         return f"{array}[{position}]" if self.kernel.is_written(access) else f"load({array}, {position})"
 
     def early_loads(self, needed: Sequence[int]) -> list[int]:
-        """The loads among `needed` whose address and mask wait for no other load."""
+        """The loads among `needed` whose address and mask wait for no scan and no other load."""
         values, waiting = self.kernel.body.values, set[int]()
         early = []
         for at in needed:
             blocked = not waiting.isdisjoint(values[at].args)
             if values[at].op in LOADS and not blocked:
                 early.append(at)
-            if blocked or values[at].op in LOADS:
+            if blocked or values[at].op in LOADS or values[at].op in SCANS:
                 waiting.add(at)
         return early
 
