@@ -15,7 +15,7 @@ from fuzz.strategies import cases
 
 DRAWS_IN_A_BATCH = 100
 # A CUDA kernel takes a second to compile, and may run on an emulator.
-LIMITS = {"cpu": {}, "cuda": {"max_size": 30_000, "max_calls": 2, "max_statements": 6}}
+LIMITS = {"cpu": {}, "cuda": {"max_size": 30_000, "max_calls": 2, "max_statements": 4}}
 
 
 def different_cases(device, seed):

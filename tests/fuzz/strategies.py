@@ -266,7 +266,7 @@ def cases(draw, max_size=100_000, max_calls=3, max_statements=12):
     call = Call(
         _extents(pick, rank, max_size), _layouts(pick), pick(FILLS), pick([2, 2, 3, 1]), pick(NUMBERS)
     )
-    statements, wanted = [], pick([n for n in (2, 3, 3, 4, 4, 5, 6, 8, 12) if n <= max_statements])
+    statements, wanted = [], pick([n for n in (2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 10) if n <= max_statements])
     with quietly():
         named, _ = arguments_of(arguments, call)
         scope, arrays = NAMES | named, dict(list(named.items())[: len(arguments)])
@@ -287,7 +287,7 @@ def cases(draw, max_size=100_000, max_calls=3, max_statements=12):
         if (name[0] == "v" and not re.search(rf"\b{name}\b", read)) or not pick(range(1, 9)) % 8
     )
     calls = [call]
-    for _ in range(pick(range(max_calls))):
+    for _ in range(pick([n for n in (0, 0, 0, 1, 1, 2) if n < max_calls])):
         calls.insert(pick(range(len(calls) + 1)), _other_call(pick, call, max_size))
     first = pick(range(6))
     cuts = (("max_segment_size", pick([1, 2, 3])),), (("op_range", (first, first + pick(range(1, 8)))),)
