@@ -105,7 +105,7 @@ class Copy(FusedFunction[..., Any]):
     def _fingerprint(self) -> bytes | None:
         """Of its options and code, and of the values of all that it would take along to another process."""
         pickler: Any = sys.modules.get("cloudpickle", pickle)
-        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, ValueError):
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
             pickled = pickler.dumps((self.__wrapped__, self._values))
             return hashlib.sha256(pickled).digest() if len(pickled) <= MAX_FINGERPRINTED_BYTES else None
         return None
