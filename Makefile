@@ -10,7 +10,7 @@ GPU_EXTRA = $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cu12,cu13))
 TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),$(or $(GPU_EXTRA),cu13))
 comma := ,
 
-.PHONY: demo test lint torch
+.PHONY: demo test lint fuzz torch
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+fuzz: $(VENV)/.installed-dev
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m fuzz.run $(FUZZ_ARGS)
 
 # The tests of tensors skip without PyTorch, which is too large for the `dev` extra.
 torch: | $(BIN)/python

@@ -23,9 +23,10 @@ from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.executor import Executable
 from fusedsl.shortcuts import MISS, shortcut_to
 from fusedsl.tracing.arguments import converted, flatten_call, trace_key
+from fusedsl.tracing.body import Finished, run_body
 from fusedsl.tracing.purity import Inlined
 from fusedsl.tracing.session import active
-from fusedsl.tracing.trace import Finished, Trace, run_body
+from fusedsl.tracing.trace import Trace
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -11,12 +11,12 @@ import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import is_fusable
-from fusedsl.graph.trees import leaves_of, map_leaves
+from fusedsl.graph.trees import map_leaves
 from fusedsl.plan import Plan, Segment
 from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input, is_traceable
 from fusedsl.runtime.backend import backend_for
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
-from fusedsl.runtime.kinds import as_result, kind_of, result_kinds
+from fusedsl.runtime.kinds import as_result, kind_of, note_writes, result_kinds
 from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.tracing.arguments import converted, flatten_call
 from fusedsl.tracing.numbers import SymbolicNumber, is_number
@@ -49,8 +49,7 @@ def plan(name: str, reason: str) -> Plan:
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> Any:
-    leaves: list[Any] = []
-    flatten_call(args, kwargs, leaves)
+    leaves = _each_once(args, kwargs)
     if any(map(_is_traced, leaves)):
         return function(*args, **kwargs)
     reason = obstacle([converted(leaf)[0] for leaf in leaves])
@@ -60,61 +59,74 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> A
         where = f" for the function at {code.co_filename}:{code.co_firstlineno}" if code else ""
         raise FusionError(f"strict=True{where}, but {reason}")
     _log.info("%s runs unfused: %s", getattr(function, "__name__", function), reason or "fusion is off")
-    kinds = ((leaf, kind_of(leaf)) for leaf in leaves)
-    unlike = {id(leaf): (leaf, kind) for leaf, kind in kinds if kind and not kind.acts_as_ndarray}
-    if unlike and reason is None:
-        return _on_views(function, args, kwargs, list(unlike.values()))
-    return _by_way_of_host(function, args, kwargs, leaves)
+    tensors = {id(leaf): kind for leaf in leaves if (kind := kind_of(leaf)) and not kind.acts_as_ndarray}
+    if tensors and reason is None:
+        return _on_views(function, args, kwargs, tensors)
+    return _by_way_of_host(function, args, kwargs)
 
 
-def _on_views(function: Callable[..., Any], args: Any, kwargs: Any, arrays: list[tuple[Any, Kind]]) -> Any:
+def _on_views(function: Callable[..., Any], args: Any, kwargs: Any, kinds: dict[int, Kind]) -> Any:
     """The body is written for NumPy, so it gets no tensors, whether it is fused or not."""
-    views = {id(array): kind.view(array) for array, kind in arrays}
-    originals = {id(views[id(array)]): array for array, _ in arrays}
-    before = {key: np.asarray(view).tobytes() for key, view in views.items()}
-    kinds = result_kinds((array, views[id(array)]) for array, _ in arrays)
-    args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
-    try:
-        result = _by_way_of_host(function, args, kwargs, leaves_of((args, kwargs)))
-    finally:
-        for array, kind in arrays:
-            if np.asarray(views[id(array)]).tobytes() != before[id(array)]:
-                kind.note_write(array)
+    swaps = [(x, kinds[id(x)].view(x)) for x in _each_once(args, kwargs) if id(x) in kinds]
+    of_results = result_kinds(swaps)
 
     def returned(leaf: Any) -> Any:
-        if id(leaf) in originals:
-            return originals[id(leaf)]
         is_array = type(leaf) in ARRAY_TYPES or isinstance(leaf, np.generic)
-        return as_result(kinds, leaf) if is_array and is_fusable(leaf.dtype) else leaf
+        return as_result(of_results, leaf) if is_array and is_fusable(leaf.dtype) else leaf
 
-    return map_leaves(returned, result)
+    return _swapping(
+        lambda *args, **kwargs: _by_way_of_host(function, args, kwargs),
+        (args, kwargs),
+        swaps,
+        lambda tensor, _: note_writes([tensor]),
+        returned,
+    )
 
 
-def _by_way_of_host(function: Callable[..., Any], args: Any, kwargs: Any, leaves: Sequence[Any]) -> Any:
+def _by_way_of_host(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Device arrays that have no operators are copied there and back."""
-    bare = {id(x): x for x in leaves if is_device_array(x) and not hasattr(x, "__add__")}
+    bare = [x for x in _each_once(args, kwargs) if is_device_array(x) and not hasattr(x, "__add__")]
     if not bare:
         return function(*args, **kwargs)
-    views = {key: as_device_array(array) for key, array in bare.items()}
-    copies = {key: view.copy_to_host() for key, view in views.items()}
-    before = {key: copy.tobytes() for key, copy in copies.items()}
-    args, kwargs = map_leaves(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        for key, copy in copies.items():
-            if copy.tobytes() != before[key]:
-                overwrite(views[key], copy)
-    owners = {id(copy): bare[key] for key, copy in copies.items()}
-    backend = backend_for(next(iter(views.values())).device)
+    backend = backend_for(as_device_array(bare[0]).device)
 
     def returned(leaf: Any) -> Any:
-        if id(leaf) in owners:
-            return owners[id(leaf)]
         is_numeric = isinstance(leaf, np.ndarray | np.generic) and is_traceable(np.asarray(leaf))
         return backend.upload(np.asarray(leaf)) if is_numeric else leaf
 
-    return map_leaves(returned, result)
+    return _swapping(
+        function,
+        (args, kwargs),
+        [(x, as_device_array(x).copy_to_host()) for x in bare],
+        lambda array, copy: overwrite(as_device_array(array), copy),
+        returned,
+    )
+
+
+def _each_once(args: Any, kwargs: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten_call(args, kwargs, leaves)
+    return list({id(leaf): leaf for leaf in leaves}.values())
+
+
+def _swapping(
+    function: Callable[..., Any],
+    call: tuple[Any, Any],
+    swaps: list[tuple[Any, Any]],
+    on_change: Callable[[Any, Any], None],
+    returned: Callable[[Any], Any],
+) -> Any:
+    """Call with the second array of each swap in place of the first, which comes back for it."""
+    there, back = {id(own): other for own, other in swaps}, {id(other): own for own, other in swaps}
+    before = [np.asarray(other).tobytes() for _, other in swaps]
+    args, kwargs = map_leaves(lambda leaf: there.get(id(leaf), leaf), call)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        for (own, other), contents in zip(swaps, before, strict=True):
+            if np.asarray(other).tobytes() != contents:
+                on_change(own, other)
+    return map_leaves(lambda leaf: back[id(leaf)] if id(leaf) in back else returned(leaf), result)
 
 
 def overwrite(target: Any, values: Any) -> None:

@@ -15,8 +15,8 @@ from fusedsl.hosts import NoValues, plan_observer
 from fusedsl.plan import Plan
 from fusedsl.runtime.arrays import Spec
 from fusedsl.tracing.arguments import converted, flatten_call
+from fusedsl.tracing.body import Finished
 from fusedsl.tracing.session import active
-from fusedsl.tracing.trace import Finished
 
 
 class _Call:

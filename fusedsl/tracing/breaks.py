@@ -23,7 +23,9 @@ from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import MUTATORS
 from fusedsl.tracing.session import Break, Session, active
 from fusedsl.tracing.sites import current_site
-from fusedsl.tracing.storage import view_of
+from fusedsl.tracing.storage import evaluated_view
+
+_EFFECTS = (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string, np.array_repr, np.array_str)
 
 
 def are_known(operands: Iterable[Any]) -> bool:
@@ -31,9 +33,7 @@ def are_known(operands: Iterable[Any]) -> bool:
 
 
 def _through_steps(proxy: Proxy, base: Any, value_of: Callable[[Any], Any]) -> Any:
-    array = view_of(base, [step.evaluated(value_of) for step in proxy._steps])
-    if type(array) is np.ndarray and not proxy._writeable:
-        array.flags.writeable = False
+    array = evaluated_view(base, proxy._steps, value_of, writeable=proxy._writeable)
     return array[()] if proxy._is_scalar and type(array) is np.ndarray else array
 
 
@@ -128,29 +128,14 @@ def run_by_numpy(
     operands = leaves_of((args, kwargs))
     proxies = [each for each in operands if is_proxy(each)]
     mutates = function in MUTATORS or _has_out(function, args, kwargs)
-    is_numpys = (getattr(function, "__module__", None) or "numpy").startswith(
-        ("numpy", "_operator", "fusedsl")
-    )
-    calls_back = any(callable(each) and not isinstance(each, type) for each in operands)
+    needs_host = mutates or any(callable(each) and not isinstance(each, type) for each in operands)
     has_lazy = any(lazy.is_lazy_array(session, each) for each in operands)
-    if (
-        not has_lazy
-        and are_known(operands)
-        and not mutates
-        and is_numpys
-        and not calls_back
-        and function not in _EFFECTS
-    ):
+    if not has_lazy and not needs_host and are_known(operands) and _has_no_effects(function):
         result = call_on_known(function, args, kwargs)
         bases = [proxy._storage.known for proxy in proxies]
         if not any(may_overlap(each, base) for each in leaves_of(result) for base in bases):
             return map_leaves(lambda each: constant_array(each) if is_traceable(each) else each, result)
-    session.graph.recording = operation
-    try:
-        device = session.common_device([session.contents(proxy._storage) for proxy in proxies])
-    finally:
-        session.graph.recording = None
-    device = device or session.default_device
+    device = _device_for(session, operation, proxies)
     session.flush(Break(operation.name, operation.index, operation.location, cause, device))
     if mutates:
         named = [args[0]] if function in MUTATORS and args else leaves_of(kwargs.get("out"))
@@ -159,49 +144,60 @@ def run_by_numpy(
     real = {id(proxy): _real(proxy) for proxy in proxies}
     for proxy in proxies:
         proxy._storage.known = None
-    if (has_lazy or Deferred in map(type, real.values())) and not mutates and not calls_back:
+    is_deferred = not needs_host and (has_lazy or Deferred in map(type, real.values()))
+    is_on_host = not is_deferred and (needs_host or device == "cpu")
+    given = {key: _on_host(array) for key, array in real.items()} if is_on_host else real
+    args, kwargs = map_leaves(lambda leaf: given.get(id(leaf), force(leaf)), (args, kwargs))
+    if is_deferred:
         assert session.host.deferrer
-        lazy_args, lazy_kwargs = map_leaves(lambda leaf: real.get(id(leaf), force(leaf)), (args, kwargs))
-        result = untraced(session.host.deferrer.call, function, lazy_args, lazy_kwargs)
-    elif device == "cpu" or mutates or calls_back:
-        on_host = {key: _on_host(array) for key, array in real.items()}
-        host_args, host_kwargs = map_leaves(lambda leaf: on_host.get(id(leaf), force(leaf)), (args, kwargs))
+        result = untraced(session.host.deferrer.call, function, args, kwargs)
+    elif is_on_host:
         try:
             session.lock.release()  # a callback may wait for another thread of the body's
-            result = untraced(function, *host_args, **host_kwargs)
+            result = untraced(function, *args, **kwargs)
         finally:
             session.lock.acquire()
-        if mutates:
-            _write_back(
-                [proxy for proxy in proxies if on_host[id(proxy)] is not real[id(proxy)]], on_host, real
-            )
-        real = on_host
     else:
-        real_args, real_kwargs = map_leaves(lambda leaf: real.get(id(leaf), force(leaf)), (args, kwargs))
-        result = untraced(
-            call_on, device, function, real_args, real_kwargs, operation.name, session.host.warned_about
-        )
-    owners = {id(real[id(proxy)]): proxy for proxy in proxies}
+        result = untraced(call_on, device, function, args, kwargs, operation.name, session.host.warned_about)
+    if mutates:
+        _write_back([proxy for proxy in proxies if given[id(proxy)] is not real[id(proxy)]], given, real)
+    return _adopted(session, result, {id(given[id(proxy)]): proxy for proxy in proxies}, device)
+
+
+def _has_no_effects(function: Callable[..., Any]) -> bool:
+    module = getattr(function, "__module__", None) or "numpy"
+    return module.startswith(("numpy", "_operator", "fusedsl")) and function not in _EFFECTS
+
+
+def _device_for(session: Session, operation: Operation, proxies: list[Proxy]) -> str:
+    session.graph.recording = operation  # for the message, if they are on two
+    try:
+        device = session.common_device([session.contents(proxy._storage) for proxy in proxies])
+    finally:
+        session.graph.recording = None
+    return device or session.default_device
+
+
+def _adopted(session: Session, result: Any, operands: dict[int, Proxy], device: str) -> Any:
+    """`result` with proxies for its arrays. `operands` are by the id of what the call was given."""
+    storages = [proxy._storage for proxy in operands.values()]
     if any(_may_hold_memory(each) for each in leaves_of(result)):
-        for proxy in proxies:
-            _expose(session, proxy._storage.real)
+        for storage in storages:
+            _expose(session, storage.real)
 
     def adopt(leaf: Any) -> Any:
-        if id(leaf) in owners:
-            return owners[id(leaf)]
+        if id(leaf) in operands:
+            return operands[id(leaf)]
         if lazy.is_lazy_array(session, leaf):
             return lazy.proxy_for(session, leaf.copy())
         if not is_traceable(leaf):
             return leaf
         if leaf.device != device:
             leaf = backend_for(device).upload(leaf)
-        exposed = any(p._storage.exposed and may_overlap(p._storage.real, leaf) for p in proxies)
+        exposed = any(storage.exposed and may_overlap(storage.real, leaf) for storage in storages)
         return Proxy(session, session.mirror(leaf, exposed=exposed, name="result"))
 
     return map_leaves(adopt, result)
-
-
-_EFFECTS = (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string, np.array_repr, np.array_str)
 
 
 def _on_host(array: Any) -> Any:

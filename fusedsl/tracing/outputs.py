@@ -21,7 +21,7 @@ from fusedsl.tracing import purity, selections
 from fusedsl.tracing.arrays import constant_array, read
 from fusedsl.tracing.numbers import SymbolicNumber, symbolic
 from fusedsl.tracing.proxy import Proxy, is_proxy
-from fusedsl.tracing.storage import Storage, ViewStep, view_of
+from fusedsl.tracing.storage import Storage, ViewStep, evaluated_view
 from fusedsl.tracing.watcher import Watcher
 
 # From the caller's leaves, the program's inputs and the program's results, to a returned value.
@@ -167,11 +167,7 @@ def _nth_result(at: int, as_scalar: bool) -> Maker:
 def _view(
     base: Maker, steps: Sequence[ViewStep], writeable: bool, leaves: Any, given: Any, results: Any
 ) -> Any:
-    facts = Facts(given)
-    view = view_of(base(leaves, given, results), [step.evaluated(facts.peek) for step in steps])
-    if not writeable and type(view) is np.ndarray:
-        view.flags.writeable = False
-    return view
+    return evaluated_view(base(leaves, given, results), steps, Facts(given).peek, writeable=writeable)
 
 
 def _scalar(base: Maker, *sources: Any) -> Any:

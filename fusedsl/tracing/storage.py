@@ -69,3 +69,13 @@ def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
         shape = step.shape
     dtype = steps[-1].dtype if array.dtype.isnative else steps[-1].dtype.newbyteorder()
     return backend_for(array.device).view(array, shape, strides, 0 if 0 in shape else offset, dtype)
+
+
+def evaluated_view(
+    array: Any, steps: Sequence[ViewStep], value_of: Callable[[Any], Any], *, writeable: bool
+) -> Any:
+    """The same through steps whose sizes may be symbolic."""
+    view = view_of(array, [step.evaluated(value_of) for step in steps])
+    if not writeable and type(view) is np.ndarray:
+        view.flags.writeable = False
+    return view

@@ -10,7 +10,6 @@ import builtins
 import enum
 import functools
 import inspect
-import keyword
 from collections.abc import Callable, Collection, Hashable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,6 +25,7 @@ from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
 from fusedsl.tracing import cupy_names, lazy, purity
 from fusedsl.tracing.effects import Effects, cell_contents
+from fusedsl.tracing.guards import Guards
 from fusedsl.tracing.lists import LongList
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Session
@@ -38,11 +38,10 @@ MAX_GUARDED_ITEMS = 256  # checking a longer container would cost more than runn
 _ERRSTATE_WRAPPER = np.errstate()(len).__code__  # what `@np.errstate(...)` puts around a function
 
 
-class Watcher:
+class Watcher(Guards):
     def __init__(self, session: Session) -> None:
+        super().__init__()
         self.session = session
-        self.source = Source("given")  # returns why the trace does not apply, or None if it does
-        self.obstacle: str | None = None  # why the body must run on every call
         self.compares_identity = False
         self.captured: dict[int, str] = {}  # code that finds the array for each of these inputs
         self.effects = Effects()
@@ -57,36 +56,7 @@ class Watcher:
         self._classes: list[tuple[type, list[Any]]] = []
         self._functions: list[tuple[FunctionType, str, str]] = []
         self._names: set[str] = set()  # all that the code reached mentions
-        self._required: set[str] = set()
-        self._roots: dict[int, str] = {}
-        self._keys: dict[str, str] = {}
         self._globals: dict[int, Globals] = {}
-        self.source.line("try:")
-        self.source.indent *= 2
-
-    # Writing guards
-
-    def root(self, value: Any) -> str:
-        if id(value) not in self._roots:
-            self._roots[id(value)] = self.source.hold(value)
-        return self._roots[id(value)]
-
-    def key(self, name: str) -> str:
-        return self._keys.get(name) or self._keys.setdefault(name, self.source.refer(name))
-
-    def attribute(self, path: str, name: str) -> str:
-        is_plain = (
-            type(name) is str and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        )
-        return f"{path}.{name}" if is_plain else f"getattr({path}, {self.key(name)})"
-
-    def require(self, test: str, otherwise: str) -> None:
-        if test not in self._required and self.obstacle is None:
-            self._required.add(test)
-            self.source.line(f"if not ({test}): return {self.source.refer(otherwise)}")
-
-    def give_up(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
 
     def lose_sight(self, obstacle: str) -> None:
         """Some of the user's code will run unwatched, and may read or change any captured array."""
@@ -95,27 +65,6 @@ class Watcher:
         with self.session.lock:
             while self._host_arrays and self.session.is_open:
                 self.session.expose(self._host_arrays.pop())
-
-    def _is_root(self, path: str) -> bool:
-        """Whether the path gives the same object in every call."""
-        return path.startswith("k") and path[1:].isdigit()
-
-    def _fixed(self, owner: str, suffix: str, value: Any) -> str:
-        """The path of a part that its owner can never swap for another."""
-        return self.root(value) if self._is_root(owner) else owner + suffix
-
-    def _require_same(self, path: str, value: Any, label: str) -> None:
-        if not self._is_root(path):
-            self.require(f"{path} is {self.root(value)}", f"{label} changed")
-
-    def _named(self, path: str) -> str:
-        if self._is_root(path):
-            return path
-        name = f"p{len(self.source.lines)}"
-        self.source.line(f"{name} = {path}")
-        return name
-
-    # Standing in
 
     def watch(self, value: Any, path: str, label: str) -> Any:
         """What the body gets in place of `value`. The code `path` finds its like in a later call."""

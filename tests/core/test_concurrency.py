@@ -184,7 +184,17 @@ def assert_nothing_is_held(device):
 @pytest.mark.parametrize(
     ("function", "modules"),
     [
-        (centred, ("caches", "function", "tracing/trace", "runtime/kernel_cache", "runtime/cuda/driver")),
+        (
+            centred,
+            (
+                "caches",
+                "function",
+                "tracing/body",
+                "tracing/trace",
+                "runtime/kernel_cache",
+                "runtime/cuda/driver",
+            ),
+        ),
         pytest.param(with_a_break, ("",), marks=pytest.mark.heavy),
     ],
     ids=["where state is shared", "everywhere"],

@@ -63,6 +63,12 @@ def as_result(kinds: Mapping[str, Kind | None], array: Any) -> Any:
     return array if kind is None or type(array) is Deferred else kind.wrap(array)
 
 
+def note_writes(arrays: Iterable[Any]) -> None:
+    for array in arrays:
+        if kind := kind_of(array):
+            kind.note_write(array)
+
+
 @contextmanager
 def on_streams_of(kinds: Mapping[str, Kind | None]) -> Iterator[None]:
     """Queue work on each library's current stream, on the GPUs for which the thread has chosen none."""
