@@ -1,4 +1,4 @@
-"""What every test gets: a kernel cache of its own, and the devices to run on."""
+"""What every test gets: a kernel cache and a tuning store of its own, and the devices to run on."""
 
 import os
 from functools import cache
@@ -29,9 +29,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def kernel_cache_folder(tmp_path_factory):
+def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEDSL_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("FUSEDSL_TUNING_DIR", os.fspath(tmp_path_factory.mktemp("tuning")))
         yield
 
 

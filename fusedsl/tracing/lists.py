@@ -128,6 +128,7 @@ def _define_methods() -> None:
 
 
 _define_methods()
+LongList.__name__ = "list"  # as error messages call it
 
 
 def as_list(value: Any) -> Any:
