@@ -45,18 +45,22 @@ class Combiner(Generic[V]):
             return (self.emit.constant(type_bounds(dtype)[self.op == "min"], dtype),)
         return (self.emit.constant(IDENTITIES[self.op], dtype),)
 
-    def lift(self, *operands: V) -> tuple[V, ...]:
-        """The state of one element."""
-        return operands
-
     def update(self, state: tuple[V, ...], *operands: V) -> tuple[V, ...]:
-        return self.merge(state, self.lift(*operands))
+        return self.merge(state, operands)
 
     def merge(self, left: tuple[V, ...], right: tuple[V, ...]) -> tuple[V, ...]:
         return (self.emit.apply(FOLDS[self.op], self.dtypes[0], left[0], right[0]),)
 
     def finish(self, state: tuple[V, ...]) -> V:
         return state[-1]
+
+
+class RunningSum(Combiner[V]):
+    """A cumsum of floats."""
+
+    def start(self) -> tuple[V, ...]:
+        # The first element must come out as it is, and -0.0 + 0.0 is 0.0.
+        return (self.emit.constant(-0.0, self.dtypes[0]),)
 
 
 class Extremum(Combiner[V]):
@@ -86,16 +90,12 @@ class Extremum(Combiner[V]):
 class Welford(Combiner[V]):
     """squared_deviations, by Chan's merge. The state is (count, mean, squared deviations).
 
-    Counts are floats: they serve only as weights, so rounding past 2**24 does no harm.
+    Counts are floats: they serve only as weights, so rounding past 2**24 does no harm. There is no
+    `update` by one element, which would cost a division: each target takes them in a block at a time.
     """
 
     def start(self) -> tuple[V, ...]:
         return tuple(self.emit.constant(0, dtype) for dtype in self.dtypes)
-
-    def lift(self, *operands: V) -> tuple[V, ...]:
-        (element,), dtype = operands, self.dtypes[0]
-        # x - x is NaN for an infinity, as NumPy's variance is.
-        return self.emit.constant(1, dtype), element, self.emit.apply("subtract", dtype, element, element)
 
     def merge(self, left: tuple[V, ...], right: tuple[V, ...]) -> tuple[V, ...]:
         dtype = self.dtypes[0]
@@ -120,4 +120,6 @@ def combiner_for(emit: Arithmetic[V], body: Body, at: int) -> Combiner[V]:
         return Welford(emit, op, (value.dtype,) * 3)
     if op in ("argmin", "argmax"):
         return Extremum(emit, op, tuple(body.values[arg].dtype for arg in value.args))
+    if value.op == "cumsum" and value.dtype in FLOATS:
+        return RunningSum(emit, op, (value.dtype,))
     return Combiner(emit, op, (value.dtype,))

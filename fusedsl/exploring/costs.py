@@ -8,26 +8,20 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fusedsl.graph.primitives import ITEMSIZE, REDUCTIONS
+from fusedsl.runtime.strides import offset_bounds
 from fusedsl.schedule.cuda.device import KIB, DeviceProperties
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule
 from fusedsl.schedule.cuda.survey import row_axes, varying_accesses
-from fusedsl.schedule.nest import LOADS, Nest
+from fusedsl.schedule.nest import ADDRESSED, LOADS, Nest
 
 # Round figures for one multiprocessor of an H100. The model only ranks, so other cards share them.
 BYTES_IN_FLIGHT = 16 * KIB  # bandwidth times latency: with fewer outstanding, memory idles
 LAUNCH_AS_BYTES = 64 * KIB  # what it could move in the time that a launch takes
 RIDGE = 10.0  # the operations that it can do for each byte that it moves
 
-_FREE = ("constant", "scalar", "index", *LOADS)
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-
-
-def shown_bytes(count: float) -> str:
-    power = min(len(_UNITS) - 1, max(0, int(count).bit_length() - 1) // 10)
-    scaled = count / 1024**power
-    return f"{scaled:.0f} {_UNITS[power]}" if scaled >= 100 else f"{scaled:.3g} {_UNITS[power]}"
+_FREE = ("constant", "scalar", *ADDRESSED)
 
 
 def least_traffic(nest: Nest) -> int:
@@ -38,10 +32,9 @@ def least_traffic(nest: Nest) -> int:
 
 
 def _footprint(nest: Nest, access: int, gathered: bool = False) -> int:
-    buffer, strides = nest.body.accesses[access], nest.geometry.accesses[access].strides
-    assert buffer is not None
+    strides = nest.geometry.accesses[access].strides
     extents = (n for n, stride in zip(nest.geometry.extents, strides, strict=True) if stride or gathered)
-    return prod(extents) * ITEMSIZE[nest.body.buffers[buffer].dtype]
+    return prod(extents) * ITEMSIZE[nest.body.dtype_of(access)]
 
 
 def _loaded_bytes(nest: Nest, positions: Iterable[int]) -> int:
@@ -52,11 +45,12 @@ def _loaded_bytes(nest: Nest, positions: Iterable[int]) -> int:
     footprints: Counter[int] = Counter()
     ends: dict[int, list[int]] = {}
     for access, gathered in loads:
-        buffer, (offset, strides) = body.accesses[access], geometry.accesses[access]
-        if buffer is not None and not gathered:
-            reaches = [(n - 1) * stride for n, stride in zip(geometry.extents, strides, strict=True)]
+        buffer, (offset, strides) = body.buffer_of(access), geometry.accesses[access]
+        if not gathered:
             footprints[buffer] += _footprint(nest, access)
-            ends.setdefault(buffer, []).extend(offset + sum(end(0, r) for r in reaches) for end in (min, max))
+            ends.setdefault(buffer, []).extend(
+                offset + end for end in offset_bounds(geometry.extents, strides)
+            )
     for buffer, footprint in footprints.items():
         span = max(ends[buffer]) - min(ends[buffer]) + 1
         total += min(footprint, span * ITEMSIZE[body.buffers[buffer].dtype])
@@ -72,7 +66,7 @@ def operation_count(nest: Nest) -> int:
     total = 0
     for value in body.values:
         axes = frozenset[int]().union(*(varies[arg] for arg in value.args))
-        if value.op in (*LOADS, "index"):
+        if value.op in ADDRESSED:
             axes |= {axis for axis, stride in enumerate(geometry.accesses[value.attr].strides) if stride}
         if value.op not in _FREE:
             total += prod(geometry.extents[axis] for axis in axes)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Sequence
+from html import escape
 from typing import Literal
 
 from fusedsl.exploring.extra import optional
-from fusedsl.exploring.picture import as_text
 from fusedsl.runtime.backend import Kernel
 
 MAX_LINES = 400  # of a listing: the HTML is saved with the notebook
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 # Greys are translucent, and each hue is mixed with the page's text colour, so any theme will do.
 _HUES = {
@@ -48,6 +51,17 @@ class Html(str):
 
     def _repr_html_(self) -> str:
         return str(self)
+
+
+def as_text(text: object) -> str:
+    """Safe between tags and inside quotes. XML has no way to write most control characters."""
+    return escape(re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text)))
+
+
+def shown_bytes(count: float) -> str:
+    power = min(len(_UNITS) - 1, max(0, int(count).bit_length() - 1) // 10)
+    scaled = count / 1024**power
+    return f"{scaled:.0f} {_UNITS[power]}" if scaled >= 100 else f"{scaled:.3g} {_UNITS[power]}"
 
 
 def page(parts: Iterable[str]) -> Html:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusedsl.exploring import markup
-from fusedsl.exploring.costs import least_traffic, shown_bytes
+from fusedsl.exploring.costs import least_traffic
 from fusedsl.exploring.dataflow import Flow, flows_of
 from fusedsl.exploring.extra import HOW_TO_INSTALL, optional
 from fusedsl.exploring.picture import MAX_BANDS, colour_of, plan_svg
@@ -58,7 +58,9 @@ def _card(index: int, segment: Segment, flow: Flow, assembly: bool) -> str:
         bars.append((theirs, "#8888", f"in unfused NumPy, {theirs / ours:.1f} times as much"))
     for count, fill, words in bars:
         look = f"width:{_BAR_WIDTH * count / max(ours, theirs):.0f}px;background:{fill}"
-        parts.append(f'<div><span class="bar" style="{look}"></span>{shown_bytes(count)} {words}</div>')
+        parts.append(
+            f'<div><span class="bar" style="{look}"></span>{markup.shown_bytes(count)} {words}</div>'
+        )
     for kernel in segment.kernels:
         parts.append(markup.listing(kernel, segment.device, "source"))
         if assembly:

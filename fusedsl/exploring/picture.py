@@ -6,10 +6,8 @@ Text takes the page's colour and all fills are translucent, so one picture suits
 from __future__ import annotations
 
 import linecache
-import re
 import textwrap
 from collections.abc import Sequence
-from html import escape
 from typing import NamedTuple
 
 from fusedsl.exploring.dataflow import Box, Flow, condensed, flows_of
@@ -24,6 +22,7 @@ from fusedsl.exploring.layout import (
     lay_out,
     width_of,
 )
+from fusedsl.exploring.markup import as_text
 from fusedsl.plan import Plan, Segment, short_location, short_reason, shown_shape
 
 COLOURS = ("#3b82f6", "#10a37f", "#a463f2", "#e0559b", "#0ea5c4", "#84a314")
@@ -47,11 +46,6 @@ class _Band(NamedTuple):
 
     def moved(self, spot: Spot) -> Spot:
         return Spot(spot.x + self.left, spot.top + self.top, spot.bottom + self.top)
-
-
-def as_text(text: object) -> str:
-    """Safe between tags and inside quotes. XML has no way to write most control characters."""
-    return escape(re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text)))
 
 
 def colour_of(index: int, segment: Segment) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fusedsl.exploring import markup
-from fusedsl.exploring.costs import least_traffic, modelled, operation_count, shown_bytes
+from fusedsl.exploring.costs import least_traffic, modelled, operation_count
 from fusedsl.exploring.extra import required
 from fusedsl.plan import Plan
 from fusedsl.runtime.backend import Schedule
@@ -125,7 +125,7 @@ class Exploration:
     def _cells(self, row: Row) -> dict[str, str]:
         cells = {"#": str(row.segment), "schedule": row.schedule.describe() + " (current)" * row.is_current}
         if row.seconds is None:
-            cells |= {"modelled cost": f"{row.cost:.2f}", "traffic": shown_bytes(row.traffic)}
+            cells |= {"modelled cost": f"{row.cost:.2f}", "traffic": markup.shown_bytes(row.traffic)}
         else:
             cells |= {
                 "time": f"{row.seconds * 1e6:,.1f} µs",
@@ -136,8 +136,8 @@ class Exploration:
         if row.occupancy is not None:
             cells |= {
                 "registers": str(row.registers),
-                "shared": shown_bytes(row.shared_bytes or 0),
-                "spills": shown_bytes(row.spill_bytes or 0),
+                "shared": markup.shown_bytes(row.shared_bytes or 0),
+                "spills": markup.shown_bytes(row.spill_bytes or 0),
                 "occupancy": f"{row.occupancy:.0%}",
             }
         return cells

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusedsl.exploring.extra import optional
 from fusedsl.function import fuse
 from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.hosts import plan_observer
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.backend import CompileCounts, Schedule
 from fusedsl.runtime.executor import Measured, Scheduled
+from fusedsl.runtime.strides import offset_bounds
 from fusedsl.tuning.trials import Trial, intercepted, private_copy, run_trials
 
 if TYPE_CHECKING:
@@ -72,8 +74,6 @@ def _rehearse(
 
 def _candidates(index: int, step: Scheduled) -> Iterable[Schedule]:
     """The plan's own schedule comes first. Taking them one by one moves the progress bar."""
-    from fusedsl.exploring.extra import optional
-
     schedules = list(dict.fromkeys([step.schedule, *step.backend.candidates(step.nest)]))
     if (bars := optional("rich.progress")) is None:
         return schedules
@@ -91,12 +91,11 @@ def _with_data(leaf: Any) -> Any:
     """Floats near 1 suit any function, and an integer 0 is always a valid index."""
     if type(leaf) is not Spec:
         return leaf
-    reaches = [max(0, extent - 1) * stride for extent, stride in zip(leaf.shape, leaf.strides, strict=True)]
-    count = sum(map(abs, reaches)) // leaf.dtype.itemsize + 2
+    low, high = offset_bounds(leaf.shape, leaf.strides)
+    count = (high - low) // leaf.dtype.itemsize + 2
     if leaf.dtype.kind in "iu":
         memory = np.zeros(count, leaf.dtype)
     else:
         values = np.random.default_rng(0).random(count, np.float32) + np.float32(0.5)
         memory = values < 1 if leaf.dtype.kind == "b" else values.astype(leaf.dtype)
-    offset = -sum(reach for reach in reaches if reach < 0)
-    return np.ndarray(leaf.shape, leaf.dtype, memory.view(np.uint8), offset, leaf.strides)
+    return np.ndarray(leaf.shape, leaf.dtype, memory.view(np.uint8), -low, leaf.strides)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-import os
-import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from fusedsl.graph.locks import fork_safe_lock
 
 Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
 
@@ -81,11 +81,7 @@ MAX_TERMS = 64  # past this, a product stays unexpanded
 _serials = itertools.count()
 _serial = operator.attrgetter("serial")
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it lacks.
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+_interning = fork_safe_lock()
 
 
 def exact_key(value: Any) -> Hashable:

@@ -12,7 +12,7 @@ from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, in_order
 from fusedsl.runtime.arrays import alignment_of
-from fusedsl.runtime.backend import Allocation, Backend, CompileCounts, Schedule, backend_for
+from fusedsl.runtime.backend import Allocation, Backend, CompileCounts, Launch, Schedule, backend_for
 from fusedsl.runtime.runner import RunnerSource
 from fusedsl.schedule.controls import Controls
 from fusedsl.schedule.geometry import simplified_geometry
@@ -47,7 +47,8 @@ class Template:
             facts.forget_inputs()
         self.segments = [step for step in self.steps if isinstance(step, KernelStep | LibraryStep)]
         self._runner = RunnerSource(program, self.steps, self.results)
-        self._from_libraries = {m for s in self.steps if isinstance(s, LibraryStep) for m in memories_made(s)}
+        by_numpy = (step for step in self.steps if isinstance(step, LibraryStep) and step.device == "cpu")
+        self._unaligned = {memory for step in by_numpy for memory in memories_made(step)}
         source = Source("given")
         source.require(facts.guards)
         sizes = [self._sizes(step, source) for step in self.segments if isinstance(step, KernelStep)]
@@ -79,13 +80,9 @@ class Template:
                     raise FusionError(f"segment {index} is a library call, which takes no schedule")
                 continue
             extents, accesses, displacements, layouts = next(measured)
-            symbolic, on_host = step.nest, step.device == "cpu"
+            symbolic = step.nest
             alignments = tuple(
-                alignment_of(given[m.slot])
-                if m.slot is not None
-                else 1
-                if on_host and m in self._from_libraries
-                else 16
+                (1 if m in self._unaligned else 16) if m.slot is None else alignment_of(given[m.slot])
                 for m in symbolic.memories
             )
             farthest = max(map(abs, displacements), default=0)
@@ -93,7 +90,7 @@ class Template:
             nest = Nest(
                 body, simplified_geometry(body, extents, symbolic.reduced, accesses, alignments, farthest)
             )
-            backend = backend_for(step.device, None if on_host else arch)
+            backend = backend_for(step.device, None if step.device == "cpu" else arch)
             if index in overrides and (refusal := backend.refusal(nest, overrides[index])):
                 raise FusionError(f"segment {index} cannot take the schedule {overrides[index]!r}: {refusal}")
             schedule = overrides[index] if index in overrides else backend.choose(nest)
@@ -104,6 +101,10 @@ class Template:
 
     def bind(self, scheduled: list[Scheduled], fixed: tuple[Any, ...], counts: CompileCounts) -> Runner:
         launches = [s.backend.prepare(s.nest, s.schedule, s.results, counts) for s in scheduled]
+        return self.runner_of(launches, fixed, counts)
+
+    def runner_of(self, launches: list[Launch], fixed: tuple[Any, ...], counts: CompileCounts) -> Runner:
+        """`launches` has one for each kernel step."""
         return self._make_runner(launches, fixed, counts.warned_about)  # type: ignore[no-any-return]
 
     @cached_property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fusedsl.graph.locks import fork_safe_lock
 from fusedsl.runtime import disk_cache
 from fusedsl.runtime.backend import CompileCounts
 
@@ -25,8 +25,8 @@ _log = logging.getLogger("fusedsl")
 
 _loaded: OrderedDict[str, Any] = OrderedDict()
 # Held for a miss only. The compilers run one thread at a time in any case, and threads that miss
-# on one key then compile it once.
-_miss_lock = threading.RLock()
+# on one key then compile it once. A fork waits, or the child would inherit the compilers' locks held.
+_miss_lock = fork_safe_lock()
 
 
 def compiled(key: str, build: Callable[[], bytes], load: Callable[[bytes], T], counts: CompileCounts) -> T:
@@ -85,17 +85,3 @@ def _package_fingerprint() -> str:
     sources = [path.read_bytes() for layer in layers for path in sorted((package / layer).rglob("*.py"))]
     # A zipped or frozen package has none to read, and must not take another version's kernels for its own.
     return hashlib.sha256(b"".join(sources) or os.urandom(16)).hexdigest()
-
-
-def _renew_lock() -> None:
-    global _miss_lock
-    _miss_lock = threading.RLock()
-
-
-# A fork waits for a compile in another thread, or the child would inherit the compiler's locks held.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _miss_lock.acquire(),
-        after_in_parent=lambda: _miss_lock.release(),
-        after_in_child=_renew_lock,
-    )

@@ -10,6 +10,7 @@ import numpy as np
 from fusedsl.errors import FusionError
 from fusedsl.graph.trees import leaves_of, unflatten
 from fusedsl.runtime.backend import Allocation, backend_for
+from fusedsl.runtime.strides import has_strides
 from fusedsl.schedule.steps import LibraryStep
 
 
@@ -42,8 +43,7 @@ def _conform(result: Any, layout: Allocation, operands: Sequence[Any], step: Lib
             f"{step.operation.name} at {step.operation.location} gave {array.dtype}{array.shape}, "
             f"where fusedsl expected {layout.dtype}{layout.shape}"
         )
-    strides = zip(array.shape, array.strides, layout.strides, strict=True)
-    laid_out = 0 in array.shape or all(extent == 1 or own == wanted for extent, own, wanted in strides)
+    laid_out = 0 in array.shape or has_strides(array, layout.strides)
     is_own = step.device != "cpu" or (
         array.flags.owndata and not any(array is operand for operand in operands)
     )

@@ -11,8 +11,8 @@ from fusedsl.graph.source import Source
 from fusedsl.graph.symbolic import Expr, in_order
 from fusedsl.runtime.backend import Allocation, backend_for
 from fusedsl.runtime.library import run_library_step
-from fusedsl.schedule.draft import Memory
 from fusedsl.schedule.lowering import element_of
+from fusedsl.schedule.memory import Memory
 from fusedsl.schedule.steps import (
     KernelStep,
     LibraryStep,

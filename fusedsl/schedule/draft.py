@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusedsl.graph.dtypes import DType, name_of, part_of
+from fusedsl.graph.dtypes import name_of, part_of
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.primitives import HALVES
-from fusedsl.graph.symbolic import Expr, Shape, Size, call
+from fusedsl.graph.symbolic import Expr, Size, call
 from fusedsl.schedule.indices import Affine, Axis, Computed, bounds, is_within, of_atom
+from fusedsl.schedule.memory import Memory
 from fusedsl.schedule.nest import Body, Buffer, Level, Store, Value
 
 INT32_LIMIT = 1 << 31
-
-
-@dataclass(frozen=True, eq=False)
-class Memory:
-    """An array that exists while a program runs."""
-
-    name: str
-    shape: Shape
-    strides: Shape  # in bytes
-    dtype: DType
-    device: str
-    slot: int | None = None  # its number among the program's inputs
-    zeroed: bool = False
-
-    @property
-    def itemsize(self) -> int:
-        """Of the real elements that kernels address."""
-        return part_of(self.dtype).itemsize
 
 
 class Address(NamedTuple):

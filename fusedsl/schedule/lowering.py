@@ -10,10 +10,11 @@ from fusedsl.graph.dtypes import name_of, part_of, widened
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Graph, Node
 from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, IDENTITIES, SCANS
-from fusedsl.graph.symbolic import Shape, Size, call, given
+from fusedsl.graph.symbolic import Size, call, given
 from fusedsl.graph.views import IndexMap
-from fusedsl.schedule.draft import Draft, Memory, split_terms
+from fusedsl.schedule.draft import INT32_LIMIT, Draft, split_terms
 from fusedsl.schedule.indices import ZERO, Affine, Index, bounds, combine, is_within, of_atom
+from fusedsl.schedule.memory import Place
 from fusedsl.schedule.reshaping import reshaped_index
 
 
@@ -27,21 +28,6 @@ class Request(NamedTuple):
 # A rule yields the operands it needs and is sent their values, so that depth costs no stack.
 Rule: TypeAlias = Generator[Request, int, int]
 Reader: TypeAlias = Callable[["Lowering", Request], "Rule | int | None"]
-
-
-class Place(NamedTuple):
-    """Where a node's elements lie."""
-
-    memory: Memory
-    strides: Shape  # in the memory's real elements
-    offset: Size = 0
-
-    @classmethod
-    def whole(cls, memory: Memory) -> Place:
-        return cls(memory, tuple(stride // memory.itemsize for stride in memory.strides))
-
-    def position(self, index: Index, part: int) -> Affine:
-        return combine(self.offset + part, zip(index, self.strides, strict=True))
 
 
 class Lowering:
@@ -136,7 +122,7 @@ class Lowering:
         low, high = bounds(position, facts)
         if facts.less(high, 0) or not facts.less(low, extent):
             return False
-        dtype = draft.index_type(position) if facts.less(extent, 1 << 31) else "int64"
+        dtype = draft.index_type(position) if facts.less(extent, INT32_LIMIT) else "int64"
         mask = None
         if facts.less(low, 0):
             mask = draft.emit("less_equal", "bool", draft.constant(0, dtype), draft.integer(position, dtype))
@@ -273,6 +259,10 @@ _RULES: Mapping[str, Callable[[Lowering, Request], Rule]] = {
     "concatenate": Lowering._concatenate,
     "update": Lowering._update,
 }
+
+
+def parts_of(node: Node) -> range:
+    return range(2 if node.dtype.kind == "c" else 1)
 
 
 def mapped(index_map: IndexMap, at: Index, facts: Facts) -> Index:

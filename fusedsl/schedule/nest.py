@@ -7,6 +7,7 @@ one index along the reduced axes. The words say nothing about memory: a row may 
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from itertools import compress
 from math import prod
@@ -16,6 +17,9 @@ from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
 
 LOADS = ("load", "load_if", "gather")
+ADDRESSED = (*LOADS, "index")  # their `attr` is an access
+
+BODIES_REMEMBERED = 512  # by each cache of what a back end works out from a body
 Level = Literal["point", "row", "column", "flag"]
 Kind = Literal["pointwise", "reduction", "normalization", "scan"]
 
@@ -97,6 +101,15 @@ class Body:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Body) and self.description == other.description)
 
+    def buffer_of(self, access: int) -> int:
+        buffer = self.accesses[access]
+        if buffer is None:
+            raise ValueError(f"access {access} has no buffer")
+        return buffer
+
+    def dtype_of(self, access: int) -> str:
+        return self.buffers[self.buffer_of(access)].dtype
+
     @cached_property
     def reductions(self) -> tuple[int, ...]:
         return tuple(at for at, value in enumerate(self.values) if value.op in REDUCTIONS)
@@ -108,6 +121,11 @@ class Body:
     @cached_property
     def column_sums(self) -> tuple[int, ...]:
         return tuple(at for at, value in enumerate(self.values) if value.op == "column_sum")
+
+    @cached_property
+    def folds(self) -> frozenset[int]:
+        """The values that are results of loops."""
+        return frozenset(self.reductions + self.scans + self.column_sums)
 
     @cached_property
     def written(self) -> frozenset[int | None]:
@@ -132,6 +150,18 @@ class Body:
             store.level != "row" and self.ready_after[store.value] for store in self.stores
         )
         return "normalization" if revisits_row else "reduction"
+
+
+def ancestors(body: Body, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+    """In order, the values to compute for `roots`, themselves included, when `known` ones are at hand."""
+    found: set[int] = set()
+    pending = list(roots)
+    while pending:
+        at = pending.pop()
+        if at not in found and at not in known:
+            found.add(at)
+            pending += body.values[at].args
+    return sorted(found)
 
 
 class Access(NamedTuple):

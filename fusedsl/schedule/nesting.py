@@ -10,13 +10,13 @@ from fusedsl.graph.dtypes import INT32, name_of
 from fusedsl.graph.node import Graph, Node
 from fusedsl.graph.primitives import SCANS
 from fusedsl.graph.symbolic import Shape, Size
-from fusedsl.schedule.draft import Address, Memory
+from fusedsl.schedule.draft import Address
 from fusedsl.schedule.indices import Affine, counter, leaves
-from fusedsl.schedule.lowering import Lowering, Place, Request, Rule
+from fusedsl.schedule.lowering import Lowering, Request, Rule, parts_of
+from fusedsl.schedule.memory import Memory, Place
 from fusedsl.schedule.nest import Body
 from fusedsl.schedule.reshaping import AxisWasSplit
 from fusedsl.schedule.segment import Member, Segment
-from fusedsl.schedule.segmenter import parts_of
 
 
 @dataclass

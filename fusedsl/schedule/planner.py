@@ -11,8 +11,7 @@ from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.program import Piece, Program
 from fusedsl.graph.views import Order, dense_strides, mapped_strides
 from fusedsl.schedule.controls import Controls
-from fusedsl.schedule.draft import Memory
-from fusedsl.schedule.lowering import Place
+from fusedsl.schedule.memory import Memory, Place
 from fusedsl.schedule.nesting import write_nest
 from fusedsl.schedule.roots import Roots
 from fusedsl.schedule.segment import Reason, Segment

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from fusedsl.graph.node import CUT, Node, Operation
 from fusedsl.graph.primitives import SCANS
 from fusedsl.schedule.indices import Axis, Index, counter
-from fusedsl.schedule.lowering import Lowering, Request, Rule
+from fusedsl.schedule.lowering import Lowering, Request, Rule, parts_of
 from fusedsl.schedule.reshaping import AxisWasSplit
 from fusedsl.schedule.roots import Roots, loop_shape
 from fusedsl.schedule.segment import Candidate, Reason, Segment
@@ -21,10 +21,6 @@ from fusedsl.schedule.segment import Candidate, Reason, Segment
 Step: TypeAlias = Segment | Operation  # an operation here is a library call
 
 SEGMENTS_TRIED = 4  # of a root's producers, and again of its siblings: this keeps planning linear
-
-
-def parts_of(node: Node) -> range:
-    return range(2 if node.dtype.kind == "c" else 1)
 
 
 class Segmenter:

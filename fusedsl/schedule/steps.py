@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 from fusedsl.graph.node import Node, Operation
 from fusedsl.graph.symbolic import Shape
-from fusedsl.schedule.draft import Memory
-from fusedsl.schedule.lowering import Place
+from fusedsl.schedule.memory import Memory, Place
 from fusedsl.schedule.nesting import SymbolicNest
 from fusedsl.schedule.segment import Reason
 

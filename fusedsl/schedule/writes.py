@@ -12,7 +12,7 @@ from fusedsl.graph.program import Program
 from fusedsl.graph.symbolic import Size
 from fusedsl.graph.views import mapped_strides
 from fusedsl.schedule.indices import counter
-from fusedsl.schedule.lowering import Place
+from fusedsl.schedule.memory import Place
 from fusedsl.schedule.segment import Segment
 from fusedsl.schedule.steps import KernelStep, Step, memories_read
 

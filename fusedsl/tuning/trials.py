@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedsl.runtime.backend import Backend, CompileCounts, Launch, Schedule, backend_for
+from fusedsl.runtime.backend import CompileCounts, Launch, Schedule, backend_for
 from fusedsl.runtime.cuda.driver import check, gpu_named
 from fusedsl.runtime.executor import Measured, Runner, Scheduled
+from fusedsl.runtime.strides import offset_bounds
 from fusedsl.schedule.nest import Body
 
 # Schedules add in different orders. These bound the difference, as a share of the largest result.
@@ -112,23 +112,11 @@ def private_copy(array: Any) -> Any:
     if 0 in array.shape:
         return array
     backend = backend_for(array.device)
-    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
-    low = sum(reach for reach in reaches if reach < 0)
-    high = sum(reach for reach in reaches if reach > 0) + array.dtype.itemsize
+    low, high = offset_bounds(array.shape, array.strides)
     if array.device != "cpu":  # CPU kernels assume no alignment of what the caller gives
         low -= (array.pointer + low) % _ALIGNMENT
-    span = backend.view(array, (high - low,), (1,), low, np.dtype(np.uint8))
+    span = backend.view(array, (high - low + array.dtype.itemsize,), (1,), low, np.dtype(np.uint8))
     return backend.view(span.copy(), array.shape, array.strides, -low, array.dtype)
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    """Stands where `Template.bind` expects a back end, and hands it a launch of our own."""
-
-    launch: Launch
-
-    def prepare(self, *_: Any) -> Launch:
-        return self.launch
 
 
 def intercepted(
@@ -141,14 +129,10 @@ def intercepted(
 
     def launch_of(number: int, step: Scheduled) -> Launch:
         def launch(*arguments: Any) -> tuple[Any, ...]:
-            return step.backend.prepare(step.nest, decide(number, arguments), step.results, counts)(
-                *arguments
-            )
+            schedule = decide(number, arguments)
+            return step.backend.prepare(step.nest, schedule, step.results, counts)(*arguments)
 
         return launch
 
-    steps = [
-        step._replace(backend=cast(Backend, _Prepared(launch_of(number, step))))
-        for number, step in enumerate(scheduled)
-    ]
-    return measured.template.bind(steps, measured.fixed, counts)
+    launches = [launch_of(number, step) for number, step in enumerate(scheduled)]
+    return measured.template.runner_of(launches, measured.fixed, counts)

@@ -21,6 +21,7 @@ from typing import Any
 from fusedsl.errors import FusionWarning
 from fusedsl.runtime.backend import Schedule
 from fusedsl.runtime.executor import Scheduled
+from fusedsl.schedule.rounding import next_power_of_two
 from fusedsl.tuning.trials import Trial
 
 VERSION = 1
@@ -80,7 +81,7 @@ def _class_of(step: Scheduled) -> dict[str, Any]:
         layout += [geometry.alignments, math.gcd(geometry.extents[-1], _WIDEST_VECTOR)]
     return {
         "device": _device_name(step.backend),
-        "size_class": [1 << (extent - 1).bit_length() for extent in geometry.extents],
+        "size_class": [next_power_of_two(extent) for extent in geometry.extents],
         "kernel": _digest(f"{body.description} {layout}"),
     }
 
@@ -120,6 +121,7 @@ def _read(path: Path, step: Scheduled) -> Schedule | None:
 
 
 def _decoded(encoded: Any, step: Scheduled) -> Schedule:
+    # Imported here, so that `import fusedsl` loads no scheduler.
     from fusedsl.schedule.cpu.schedules import CpuSchedule
     from fusedsl.schedule.cuda.schedules import CudaSchedule
 

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fusedsl.codegen.cpu.entry import runtime_ir
+from fusedsl.codegen.cpu.support.entry import runtime_ir
 from fusedsl.runtime import kernel_cache
 from fusedsl.runtime.backend import Allocation, CompileCounts
 from fusedsl.runtime.cpu import compiler

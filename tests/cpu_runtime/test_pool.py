@@ -6,14 +6,15 @@ import pickle
 import numpy as np
 import pytest
 
-from fusedsl.runtime.backend import Allocation
+from fusedsl.codegen.cpu.support.entry import POOLED_BYTES
+from fusedsl.runtime.backend import Allocation, backend_for
 from fusedsl.runtime.cpu import native, pool
 
 MEGABYTE = 1 << 20
 
 
 def empty(size, zeroed=False):
-    return pool.empty(Allocation((size,), (1,), np.dtype("uint8"), zeroed))
+    return backend_for("cpu").empty(Allocation((size,), (1,), np.dtype("uint8"), zeroed))
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def start_with_an_empty_pool():
 
 @pytest.mark.parametrize("rows", [0, 3, 100_000])
 def test_arrays_have_the_layout_asked_for(rows):
-    array = pool.empty(Allocation((rows, 5), (4, 4 * rows), np.dtype("float32"), zeroed=True))
+    array = backend_for("cpu").empty(Allocation((rows, 5), (4, 4 * rows), np.dtype("float32"), zeroed=True))
     assert (type(array), array.shape, array.base) == (np.ndarray, (rows, 5), None)
     assert array.flags.f_contiguous and array.flags.owndata and not array.any()
 
@@ -65,9 +66,9 @@ def test_a_pooled_array_resizes_and_pickles():
 
 def test_the_pool_is_bounded_in_bytes_and_in_blocks():
     runtime = native.runtime()
-    blocks = [empty(pool.POOLED_BYTES) for _ in range(200)]
+    blocks = [empty(POOLED_BYTES) for _ in range(200)]
     blocks.clear()
-    assert 0 < pool.idle_bytes() <= 64 * pool.POOLED_BYTES
+    assert 0 < pool.idle_bytes() <= 64 * POOLED_BYTES
     runtime.limit_pool(10 * MEGABYTE)
     try:
         for megabytes in [*range(1, 15), 4, 4]:

@@ -10,10 +10,10 @@ import pytest
 
 import fusedsl
 from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence, Parameter
+from fusedsl.codegen.cuda.matmul_kernel import Tiling, tiled_launch
 from fusedsl.runtime.backend import CompileCounts
 from fusedsl.runtime.cuda import backend
 from fusedsl.runtime.cuda.kernel import CudaKernel, occupancy
-from fusedsl.runtime.cuda.matmul_kernel import Tiling, tiled_launch
 from fusedsl.schedule.cuda.device import nominal_device
 
 pytest.importorskip("numba_cuda")

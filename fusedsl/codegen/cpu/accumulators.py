@@ -49,12 +49,6 @@ class Accumulator:
         return self.combiner.finish(total)
 
 
-class RunningSum(Accumulator):
-    def open(self) -> State:
-        # The first element must come out as it is, and -0.0 + 0.0 is 0.0.
-        return (self.emit.constant(-0.0, self.dtype),)
-
-
 class OrderedExtremum(Accumulator):
     """argmin or argmax where positions count up from 0, so that a lane keeps the first of a tie."""
 
@@ -220,8 +214,6 @@ def accumulator_for(emit: Arithmetic, body: Body, at: int, ordered: bool) -> Acc
         kind = Variance if dtype == "float32" else DoubleVariance
     elif op in ("sum", "column_sum") and dtype in FLOATS:
         kind = SingleSum if dtype == "float32" else DoubleSum
-    elif op == "cumsum" and dtype in FLOATS:
-        kind = RunningSum
     elif ordered:
         kind = OrderedExtremum
     return kind(emit, body, at)

@@ -65,13 +65,13 @@ class Scope:
     def pointer(self, access: int) -> ir.Value:
         frame = self.frame
         group, anchor, displacement = frame.program.layout.places[access]
-        pointer, dtype = frame.buffers[self._buffer(access)], self.dtype(access)
+        pointer, dtype = frame.buffers[frame.body.buffer_of(access)], self.dtype(access)
         for elements in (frame.offsets[anchor], self._position(group), displacement):
             pointer = frame.memory.advance(pointer, dtype, elements)
         return pointer
 
     def dtype(self, access: int) -> str:
-        return self.frame.body.buffers[self._buffer(access)].dtype
+        return self.frame.body.dtype_of(access)
 
     def store(self, stores: Sequence[Store], streamed: Mapping[int, int] | None = None) -> None:
         """`streamed` gives the alignment of each access that takes non-temporal stores."""
@@ -111,12 +111,6 @@ class Scope:
 
     def _within_mask(self, condition: Vector) -> Vector:
         return self.frame.emit.do("bitwise_and", condition, self.mask) if self.mask else condition
-
-    def _buffer(self, access: int) -> int:
-        buffer = self.frame.body.accesses[access]
-        if buffer is None:
-            raise ValueError(f"access {access} has no buffer")
-        return buffer
 
     def _position(self, group: int) -> Size:
         if group not in self._positions:

@@ -92,9 +92,9 @@ class Printer:
         return self.term(spell(op, dtype, operands[0].dtype, len(operands), self._fastmath), dtype, *operands)
 
     def term(self, spelling: Spelling, dtype: str, *operands: Term, name: str = "") -> Term:
-        self._waiting.append(Term(dtype, spelling, operands, name))
-        assert isinstance(self._waiting[-1], Term)
-        return self._waiting[-1]
+        term = Term(dtype, spelling, operands, name)
+        self._waiting.append(term)
+        return term
 
     def assign(self, targets: Sequence[str], terms: Sequence[Term]) -> None:
         """All at once, as in `a, b = b, a`."""

@@ -11,10 +11,10 @@ from fusedsl.codegen.cuda.teams import Team
 from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.codegen.cuda.walk import Walk
 from fusedsl.graph.primitives import ITEMSIZE
-from fusedsl.schedule.cuda.facts import ADDRESSED, ancestors
 from fusedsl.schedule.cuda.passes import Pass
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import exchange_bytes
+from fusedsl.schedule.nest import ADDRESSED, ancestors
 
 
 class RowKernel:

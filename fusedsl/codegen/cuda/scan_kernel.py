@@ -11,10 +11,9 @@ from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, Spelling
 from fusedsl.codegen.cuda.teams import Team
 from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.codegen.cuda.walk import Walk
-from fusedsl.graph.primitives import FLOATS
 from fusedsl.schedule.cuda.device import WARP
-from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.schedules import RowSchedule
+from fusedsl.schedule.nest import ancestors
 
 
 class Scan:
@@ -32,8 +31,6 @@ class Scan:
 
     @property
     def identity(self) -> Term:
-        if self.value.op == "cumsum" and self.value.dtype in FLOATS:
-            return self.kernel.constant(-0.0, self.value.dtype)  # 0.0 + -0.0 would lose the sign
         return self.combiner.start()[0]
 
     def get(self, text: str) -> Term:

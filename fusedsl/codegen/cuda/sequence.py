@@ -16,8 +16,9 @@ from fusedsl.schedule.cuda.pointwise import as_rows, pointwise_axes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.rows import column_blocks, merge_schedule, part_span
 from fusedsl.schedule.cuda.schedules import CudaSchedule, PointwiseSchedule, RowSchedule, TransposeSchedule
-from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, ceil_div, row_axes, varying_accesses
+from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, row_axes, varying_accesses
 from fusedsl.schedule.nest import Access, Geometry, Nest
+from fusedsl.schedule.rounding import ceil_div, round_up
 
 
 def launches(nest: Nest, schedule: CudaSchedule, device: DeviceProperties) -> LaunchSequence:
@@ -123,7 +124,7 @@ class _Sequence:
     def _part_stride(geometry: Geometry, axes: Axes) -> int:
         """Elements from one part's copy to the next. A long copy is padded, to keep vectors aligned."""
         size = prod([geometry.extents[axis] for axis in axes])
-        return size if size == 1 else ceil_div(size, VECTOR_BYTES) * VECTOR_BYTES
+        return size if size == 1 else round_up(size, VECTOR_BYTES)
 
     def _with_scratch(
         self, geometry: Geometry, sources: Sources, scratch: Sequence[Scratch], axes: Axes, count: int

@@ -16,13 +16,14 @@ from fusedsl.codegen.cuda.scan_kernel import ScanKernel
 from fusedsl.codegen.cuda.spelling import storage_type
 from fusedsl.codegen.cuda.transpose_kernel import TransposeKernel
 from fusedsl.graph.primitives import ITEMSIZE
-from fusedsl.schedule.cuda.facts import BODIES_REMEMBERED, facts_of
+from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.pointwise import transpose_shared_bytes, transposed_axes
 from fusedsl.schedule.cuda.rows import sure_steps
 from fusedsl.schedule.cuda.schedules import RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.shared_memory import cache_slots, cached_loads, exchange_bytes
-from fusedsl.schedule.cuda.survey import Axes, ceil_div
-from fusedsl.schedule.nest import Body, Nest
+from fusedsl.schedule.cuda.survey import Axes
+from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
+from fusedsl.schedule.rounding import ceil_div
 
 # Where each buffer of a body comes from.
 Sources = Sequence[tuple[Literal["buffer", "scratch"], int]]

@@ -17,11 +17,10 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from fusedsl.graph.primitives import SCANS
-from fusedsl.schedule.cuda.facts import ancestors, per_body
 from fusedsl.schedule.cuda.passes import plan_passes
-from fusedsl.schedule.cuda.rewrites import Rewriter
+from fusedsl.schedule.cuda.rewrites import Rewriter, per_body
 from fusedsl.schedule.cuda.shared_memory import state_dtypes
-from fusedsl.schedule.nest import Body, Buffer, Store, Value
+from fusedsl.schedule.nest import Body, Buffer, Store, Value, ancestors
 
 
 class Scratch(NamedTuple):
@@ -71,9 +70,7 @@ class Stager:
         rewriter = Rewriter(self.body)
 
         def load(access: int, name: str = "") -> int:
-            buffer = self.body.accesses[access]
-            assert buffer is not None
-            return rewriter.add("load", self.body.buffers[buffer].dtype, attr=access, name=name)
+            return rewriter.add("load", self.body.dtype_of(access), attr=access, name=name)
 
         def substitute(at: int, value: Value) -> int | None:
             if at in folded:

@@ -8,10 +8,9 @@ from contextlib import AbstractContextManager
 from fusedsl.codegen.cuda.accumulators import Accumulator, State
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.spelling import Spelling
-from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.device import WARP
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.cuda.survey import ceil_div
+from fusedsl.schedule.cuda.shared_memory import array_bytes
 
 
 class Team:
@@ -23,7 +22,7 @@ class Team:
     def shared_array(self, wish: str, dtype: str, slots: int) -> str:
         name = self.kernel.fresh(wish)
         self.kernel.line(f"{name} = shared_memory({dtype}, {self.shared_bytes})")
-        self.shared_bytes += ceil_div(slots * ITEMSIZE[dtype], 16) * 16
+        self.shared_bytes += array_bytes(dtype, slots)
         return name
 
     def each_row(self) -> AbstractContextManager[None]:

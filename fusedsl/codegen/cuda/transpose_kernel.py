@@ -8,8 +8,8 @@ from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.spelling import storage_type
 from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.graph.primitives import ITEMSIZE
-from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.schedules import TransposeSchedule
+from fusedsl.schedule.nest import ancestors
 
 
 class TransposeKernel:

@@ -16,11 +16,10 @@ import numpy as np
 
 from fusedsl.codegen.cuda import vocabulary
 from fusedsl.graph.primitives import FLOATS, INTEGERS
+from fusedsl.schedule.cuda.device import MAX_THREADS, WARP
 
 __all__ = sorted(vocabulary.NAMES)
 
-WARP = 32
-MAX_THREADS = 1024
 inf, nan, unrolled = math.inf, math.nan, range
 
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.tiles import Tile
-from fusedsl.schedule.cuda.facts import ancestors
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.nest import LOADS, Store
+from fusedsl.schedule.nest import LOADS, Store, ancestors
 
 
 class Walk:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +10,7 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from fusedsl.graph.locks import fork_safe_lock
 from fusedsl.runtime.backend import CompileCounts
 from fusedsl.runtime.cpu.linker import CompactLibrary, PortableLibrary
 from fusedsl.runtime.kernel_cache import compiled
@@ -19,11 +18,8 @@ from fusedsl.schedule.cpu.target import CpuTarget
 
 T = TypeVar("T")
 
-# Target machines are shared and not reentrant. A fork waits for the lock, so that the child never
-# inherits LLVM in the middle of a compile.
-_LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+# Target machines are shared and not reentrant, and a child must not inherit LLVM in the middle of a compile.
+_LOCK = fork_safe_lock()
 
 
 class LoadedCode:

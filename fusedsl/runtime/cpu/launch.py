@@ -6,10 +6,11 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 
-from fusedsl.codegen.cpu.entry import SCRATCH_ALIGNMENT, Header, ScalarKind
+from fusedsl.codegen.cpu.support.record import SCRATCH_ALIGNMENT, Header, ScalarKind
 from fusedsl.graph.primitives import INTEGERS
 from fusedsl.runtime.backend import Allocation, CompileCounts, Launch
 from fusedsl.runtime.cpu import compiler, limits, native
+from fusedsl.schedule.rounding import round_up
 
 # A function's name, its task count, and whether threads may share the tasks.
 Phase = tuple[str, int, bool]
@@ -39,7 +40,7 @@ def bind(
     code = compiler.cached(
         key, lambda: compiler.compile_ir(make_ir(), compiler.host_target()), compiler.load, counts
     )
-    shared, private = (-(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT for size in scratch_bytes)
+    shared, private = (round_up(size, SCRATCH_ALIGNMENT) for size in scratch_bytes)
     parallel_tasks = max([1, *(tasks for _, tasks, parallel in phases if parallel)])
     header = Header(
         given, len(scalar_dtypes), len(sizes), len(phases), len(results), shared, private, parallel_tasks

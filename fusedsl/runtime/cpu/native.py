@@ -8,11 +8,11 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from fusedsl.codegen.cpu.entry import runtime_ir
+from fusedsl.codegen.cpu.support.entry import runtime_ir
 from fusedsl.runtime.backend import CompileCounts, Launch
 from fusedsl.runtime.cpu import compiler, limits
+from fusedsl.runtime.python_api import capsule_pointer, python_api
 
 # Idle blocks never hold more than this, nor more than an eighth of the memory.
 _MOST_IDLE_BYTES = 2 << 30
@@ -21,16 +21,10 @@ _MOST_IDLE_BYTES_ON_MISS = 256 << 20
 _HANDLER_NAME = b"mem_handler"
 
 
-def _python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    """A prototype of our own: those of `ctypes.pythonapi` are shared with other libraries."""
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
 _OBJECT, _ADDRESS = ctypes.py_object, ctypes.c_void_p
-_new_builtin = _python_api("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
-_new_capsule = _python_api("PyCapsule_New", _OBJECT, _ADDRESS, ctypes.c_char_p, _ADDRESS)
-_capsule_pointer = _python_api("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRESS)
-_add_reference = _python_api("Py_IncRef", None, _OBJECT)
+_new_builtin = python_api("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
+_new_capsule = python_api("PyCapsule_New", _OBJECT, _ADDRESS, ctypes.c_char_p, _ADDRESS)
+_add_reference = python_api("Py_IncRef", None, _OBJECT)
 
 
 def default_pool_limit() -> int:
@@ -63,7 +57,7 @@ class NativeRuntime:
         for name, value in self._objects.items():
             self._word(name).value = id(value)
         numpy_api = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-        self._word("numpy_api").value = _capsule_pointer(numpy_api, None)
+        self._word("numpy_api").value = capsule_pointer(numpy_api, None)
         self.limit_pool(default_pool_limit())
 
         _add_reference((self, _HANDLER_NAME))

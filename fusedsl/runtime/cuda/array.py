@@ -16,6 +16,7 @@ from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_at, gpu_n
 from fusedsl.runtime.cuda.loans import Loan, loans_of
 from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
 from fusedsl.runtime.cuda.streams import current_stream
+from fusedsl.runtime.strides import c_strides, is_c_contiguous, offset_bounds
 
 _MAX_ELEMENTS_IN_REPR = 1000
 # A view whose gaps pass both of these is packed on the device before it is copied to the host.
@@ -100,8 +101,8 @@ class DeviceArray:
             return np.empty(self.shape, self.dtype)
         if is_c_contiguous(self):
             return _read(self, self.pointer, np.empty(self.shape, self.dtype))
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        lowest, span = sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + self.itemsize
+        lowest, highest = offset_bounds(self.shape, self.strides)
+        span = highest - lowest + self.itemsize
         if span - self.nbytes > max(_MAX_GAP_BYTES, _MAX_GAP_RATIO * self.nbytes):
             return self.copy().copy_to_host()
         raw = _read(self, self.pointer + lowest, np.empty(span, np.uint8))
@@ -222,22 +223,6 @@ def _basic_index(part: Any) -> Any:
         return operator.index(part)
     raise IndexError(
         "a DeviceArray's indices are integers, slices, ... and None; arrays work inside a fused function"
-    )
-
-
-def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    strides = []
-    for extent in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= extent or 1
-    return tuple(reversed(strides))
-
-
-def is_c_contiguous(array: DeviceArray) -> bool:
-    dense = c_strides(array.shape, array.itemsize)
-    return array.strides == dense or all(
-        extent == 1 or stride == wanted
-        for extent, stride, wanted in zip(array.shape, array.strides, dense, strict=True)
     )
 
 

@@ -33,7 +33,6 @@ def properties_of(index: int) -> DeviceProperties:
         registers_per_multiprocessor=device_attribute(index, "MAX_REGISTERS_PER_MULTIPROCESSOR"),
         shared_bytes_per_block=device_attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         shared_bytes_per_multiprocessor=device_attribute(index, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-        l2_bytes=device_attribute(index, "L2_CACHE_SIZE"),
     )
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedsl.runtime.python_api import capsule_pointer, python_api
+
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 _VERSION = (1, 0)
@@ -62,21 +64,15 @@ class _ManagedVersioned(ctypes.Structure):
     )
 
 
-def _python_api(name: str, result: Any, *parameters: Any) -> Any:
-    # A prototype of our own, for setting `argtypes` on ctypes.pythonapi would change it for everyone.
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_get_name = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
-_get_pointer = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-_set_name = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
+_get_name = python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_set_name = python_api("PyCapsule_SetName", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 
 
 def _contents(capsule: object) -> _Managed | _ManagedVersioned:
     name = _get_name(capsule)
     if name not in _USED:
         raise BufferError(f"expected an unused DLPack capsule, not one named {name!r}")
-    address = _get_pointer(capsule, name)
+    address = capsule_pointer(capsule, name)
     return _Managed.from_address(address) if name == _PLAIN else _ManagedVersioned.from_address(address)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fusedsl.runtime.cuda import dlpack
-from fusedsl.runtime.cuda.array import DeviceArray, c_strides
+from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.driver import api, check, gpu_at
 from fusedsl.runtime.cuda.loans import Loan
 from fusedsl.runtime.cuda.streams import current_stream, handle_of, shareable
+from fusedsl.runtime.strides import c_strides
 
 # The types whose view costs next to nothing. Numba's joins when it is first met, for it is slow to import.
 QUICK_TYPES: set[type] = {DeviceArray}

@@ -13,6 +13,7 @@ from fusedsl.runtime.cuda import compiler
 from fusedsl.runtime.cuda.driver import CudaError, Gpu, check
 from fusedsl.runtime.kernel_cache import compiled
 from fusedsl.schedule.cuda.device import WARP, DeviceProperties, nominal_device
+from fusedsl.schedule.rounding import ceil_div, round_up
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 _REGISTER_UNIT = 256  # a warp gets its registers in multiples of this
@@ -114,14 +115,13 @@ class CudaKernel:
 
 
 def occupancy(device: DeviceProperties, threads: int, registers: int, shared_bytes: int) -> float:
-    warps, warp_slots = -(-threads // WARP), device.max_threads_per_multiprocessor // WARP
-    per_warp = -(-registers * WARP // _REGISTER_UNIT) * _REGISTER_UNIT
+    warps, warp_slots = ceil_div(threads, WARP), device.max_threads_per_multiprocessor // WARP
+    per_warp = round_up(registers * WARP, _REGISTER_UNIT)
     warps_by_registers = (
         device.registers_per_multiprocessor // _WARP_SCHEDULERS // per_warp * _WARP_SCHEDULERS
     )
-    reserved = (
-        device.shared_bytes_per_multiprocessor - device.shared_bytes_per_block
-    )  # by the driver, per block
+    # The driver takes this much for each block.
+    reserved = device.shared_bytes_per_multiprocessor - device.shared_bytes_per_block
     blocks = min(
         warp_slots // warps,
         warps_by_registers // warps,

@@ -13,11 +13,12 @@ import numpy as np
 from fusedsl.errors import FusionWarning
 from fusedsl.graph.trees import map_leaves
 from fusedsl.runtime.cuda import matmul
-from fusedsl.runtime.cuda.array import DeviceArray, is_c_contiguous, upload
+from fusedsl.runtime.cuda.array import DeviceArray, upload
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, gpu_named
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.cuda.loans import Loan, loans_of
 from fusedsl.runtime.cuda.streams import current_stream
+from fusedsl.runtime.strides import is_c_contiguous
 
 _CUPY_TWINS = {"numpy": "cupy", "scipy": "cupyx.scipy"}
 _NUMBER_KINDS = "biufc"

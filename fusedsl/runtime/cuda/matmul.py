@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from fusedsl.codegen.cuda.launch import LaunchSequence
+from fusedsl.codegen.cuda.matmul_kernel import Tiling, tiled_launch
 from fusedsl.graph.primitives import COMPUTED, HALVES
 from fusedsl.runtime.backend import Allocation, CompileCounts, Launch, backend_for
 from fusedsl.runtime.cuda.array import DeviceArray, view_of
@@ -17,8 +18,8 @@ from fusedsl.runtime.cuda.backend import CudaBackend
 from fusedsl.runtime.cuda.driver import gpu_at
 from fusedsl.runtime.cuda.kernel import cubin_of
 from fusedsl.runtime.cuda.launcher import Launcher
-from fusedsl.runtime.cuda.matmul_kernel import Tiling, tiled_launch
-from fusedsl.runtime.cuda.nests import Axis, c_order, converted, merged, summed_products
+from fusedsl.runtime.cuda.nests import Axis, c_order, converted, summed_products
+from fusedsl.schedule.geometry import merged
 
 _SMALL_SIDE, _LARGE_SIDE = 4, 8
 # A product this thin fills too little of a tile, and is bound by memory, as a reduction is.
@@ -105,7 +106,7 @@ def _tiled(device: str, axes: tuple[Axis, ...], result: Allocation) -> Launch:
     depth, rows, columns, *batch = (
         Axis(axis.extent, tuple(stride // itemsize for stride in axis.strides)) for axis in axes
     )
-    batch = merged(batch)
+    batch = [*map(Axis._make, merged(batch))]
     batches = prod(axis.extent for axis in batch)
     large_tiles = batches * (rows.extent // (16 * _LARGE_SIDE)) * (columns.extent // (16 * _LARGE_SIDE))
     tiling = Tiling(

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from math import gcd
+from operator import floordiv
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedsl.graph.primitives import HALVES
+from fusedsl.graph.primitives import HALVES, ITEMSIZE
 from fusedsl.runtime.backend import Allocation, CompileCounts, Launch, backend_for
-from fusedsl.runtime.cuda.array import DeviceArray, c_strides
-from fusedsl.schedule.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
+from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.strides import c_strides
+from fusedsl.schedule.geometry import geometry_of, merged
+from fusedsl.schedule.nest import Body, Buffer, Nest, Store, Value
 
 _WIDEST_WORD = 8
 _WIDEST_ACCESS = 16
@@ -31,7 +34,7 @@ def c_order(shape: tuple[int, ...], dtype: np.dtype[Any], *, zeroed: bool = Fals
 def packed(array: DeviceArray) -> DeviceArray:
     """A copy in C order. Elements move as unsigned words, so any dtype will do."""
     result = c_order(array.shape, array.dtype)
-    axes = merged(_axes_of(array, result))
+    axes = [*map(Axis._make, merged(_axes_of(array, result)))]
     word = gcd(_WIDEST_WORD, array.itemsize, array.pointer, *(axis.strides[0] for axis in axes))
     axes.append(Axis(array.itemsize // word, (word, word)))
     return _run(_cast_body((f"uint{8 * word}",)), [array], result, axes)
@@ -57,17 +60,6 @@ def summed_products(
     return _run(body, [left, right], result, in_memory_order)
 
 
-def merged(axes: Sequence[Axis]) -> list[Axis]:
-    """Without axes of extent 1, and with neighbours joined where every array allows."""
-    joined: list[Axis] = []
-    for axis in axes:
-        if axis.extent != 1:
-            outer_strides = tuple(axis.extent * stride for stride in axis.strides)
-            joins = joined and (joined[-1].strides, joined[-1].reduced) == (outer_strides, axis.reduced)
-            joined.append(axis._replace(extent=joined.pop().extent * axis.extent) if joins else axis)
-    return joined
-
-
 def _axes_of(array: DeviceArray, result: Allocation) -> list[Axis]:
     return [
         Axis(extent, (a, b)) for extent, a, b in zip(array.shape, array.strides, result.strides, strict=True)
@@ -86,22 +78,11 @@ def _run(
 
 @lru_cache(256)
 def _launch_for(
-    device: str, body: Body, given: tuple[Axis, ...], alignments: tuple[int, ...], result: Allocation
+    device: str, body: Body, axes: tuple[Axis, ...], alignments: tuple[int, ...], result: Allocation
 ) -> Launch:
-    axes = merged(given)
-    for reduced in (True, False) if body.reductions else (False,):
-        if all(axis.reduced != reduced for axis in axes):
-            axes.insert(0, Axis(1, (0,) * len(body.buffers), reduced))
-    widths = [2 if buffer.dtype in HALVES else np.dtype(buffer.dtype).itemsize for buffer in body.buffers]
-    accesses = [
-        Access(0, tuple(axis.strides[at] // width for axis in axes)) for at, width in enumerate(widths)
-    ]
-    reach = max(
-        sum((axis.extent - 1) * abs(stride) for axis, stride in zip(axes, access.strides, strict=True))
-        for access in accesses
-    )
-    extents, _, reduced_axes = zip(*axes, strict=True)
-    nest = Nest(body, Geometry(extents, reduced_axes, tuple(accesses), alignments, reach))
+    widths = [ITEMSIZE[buffer.dtype] for buffer in body.buffers]
+    loops = [(extent, tuple(map(floordiv, strides, widths)), reduced) for extent, strides, reduced in axes]
+    nest = Nest(body, geometry_of(loops, bool(body.reductions), [0] * len(widths), alignments, 0))
     backend = backend_for(device)
     return backend.prepare(nest, backend.choose(nest), [result], CompileCounts())
 

@@ -9,6 +9,7 @@ from sys import is_finalizing
 from fusedsl.runtime.cuda.driver import CudaError, Gpu, check, opened
 from fusedsl.runtime.cuda.loans import loans_of
 from fusedsl.runtime.cuda.streams import Stream
+from fusedsl.schedule.rounding import round_up
 
 _SMALLEST_STEP = 512
 _STEPS_PER_DOUBLING = 8
@@ -18,7 +19,7 @@ _IDLE_SHARE_OF_DEVICE = 4
 def block_size(nbytes: int) -> int:
     """Nearby sizes share blocks; past 4 KiB, rounding adds at most an eighth."""
     step = max(_SMALLEST_STEP, (1 << nbytes.bit_length()) // (2 * _STEPS_PER_DOUBLING))
-    return max(step, -(-nbytes // step) * step)
+    return max(step, round_up(nbytes, step))
 
 
 class Shelf:

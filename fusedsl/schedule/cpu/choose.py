@@ -13,7 +13,7 @@ from fusedsl.schedule.cpu.passes import plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import tile_rows
-from fusedsl.schedule.nest import Body, Nest
+from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
 
 UNROLLS = (1, 2, 4, 8)
 ROW_TILES = (1, 2, 4, 8)
@@ -166,12 +166,12 @@ def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     return 1 if short or spills or way.by_lane or body.scans else unroll
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def _stored_bytes(body: Body) -> int:
     return sum(ITEMSIZE[body.values[store.value].dtype] for store in body.stores if store.level == "point")
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def _streams_along_sweep(body: Body, layout: Layout, axes: Axes) -> bool:
     """Whether each step of the sweep jumps in some array that is dense along the vectors."""
     return any(

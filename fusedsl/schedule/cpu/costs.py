@@ -8,11 +8,12 @@ from math import prod
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ELEMENTWISE, FLOATS, ITEMSIZE
-from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, is_fold, varying_axes
+from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, varying_axes
 from fusedsl.schedule.cpu.passes import plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.nest import LOADS, Body
+from fusedsl.schedule.nest import BODIES_REMEMBERED, LOADS, Body
+from fusedsl.schedule.rounding import ceil_div
 
 CACHE_LINE = 64
 GATHER_PER_LANE = 1.3
@@ -52,7 +53,7 @@ class Way(NamedTuple):
     shares_loads: bool  # neighbouring rows read the same vectors, as in pairwise distances
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def profile(body: Body) -> Profile:
     floats = [
         ITEMSIZE[value.dtype] for value in body.values if value.dtype in FLOATS and value.op != "scalar"
@@ -86,7 +87,7 @@ def turned_loads(body: Body, layout: Layout, vector_axis: int, tile_axis: int) -
     )
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def crosses_lines(body: Body, layout: Layout, axes: Axes) -> bool:
     """Whether a reduction along lines has an input that is dense from one line to the next."""
     return any(turned_loads(body, layout, axes.vector, axis) for axis in axes.swept)
@@ -113,7 +114,7 @@ def neighbouring_loads(
     return runs
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def ways(body: Body, layout: Layout, lanes: int) -> tuple[Way, ...]:
     rank, pointwise = len(layout.reduced), body.kind == "pointwise"
     found = []
@@ -154,7 +155,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return lanes * GATHER_PER_LANE
         if value.op in LOADS:
             return memory(value.attr, GATHER_PER_LANE)
-        if body.scans and is_fold(value.op) and not across:
+        if body.scans and at in body.folds and not across:
             return SCAN_PER_LANE * lanes
         return 0.6 * instruction_count(value.op)
 
@@ -187,7 +188,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:
     """Cycles for the whole nest."""
     axes, extent = way.axes, extents[way.axes.vector]
-    vectors = -(-extent // lanes)
+    vectors = ceil_div(extent, lanes)
     rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
     if not way.across:
         lines = steps // extent
@@ -199,5 +200,5 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
         return cycles
     cycles = way.hoisted + steps * way.step
     if pointwise:
-        cycles = -(-steps // TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
+        cycles = ceil_div(steps, TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
     return rows // extent * vectors * cycles

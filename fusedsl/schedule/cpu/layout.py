@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
-from fusedsl.schedule.nest import LOADS, Body, Nest
+from fusedsl.schedule.nest import ADDRESSED, BODIES_REMEMBERED, Body, Nest, ancestors
 
 # These strides have quicker forms than a gather, so they are compiled in.
 COMPILED_STRIDES = frozenset((-1, 0, 1, 2, 3, 4))
 _COMPILED = {stride: stride for stride in COMPILED_STRIDES}
-ADDRESSED = (*LOADS, "index")
 
 
 class Place(NamedTuple):
@@ -62,7 +61,7 @@ def axis_set(axes: Iterable[int]) -> int:
     return sum(1 << axis for axis in axes)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def varying_axes(body: Body, layout: Layout) -> tuple[int, ...]:
     """For each value, the set of axes along which it may change."""
     reduced = axis_set(axis for axis, folded in enumerate(layout.reduced) if folded)
@@ -84,18 +83,6 @@ def varying_axes(body: Body, layout: Layout) -> tuple[int, ...]:
     return tuple(varying)
 
 
-def dependencies(body: Body, wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
-    """What must be computed, in order, to have `wanted`. Folds are results of loops: they count as known."""
-    found: set[int] = set()
-    pending = list(wanted)
-    while pending:
-        at = pending.pop()
-        value = body.values[at]
-        if at not in found and at not in known and not is_fold(value.op):
-            found.add(at)
-            pending.extend(value.args)
-    return sorted(found)
-
-
-def is_fold(op: str) -> bool:
-    return op in REDUCTIONS or op in SCANS or op == "column_sum"
+def dependencies(body: Body, wanted: Iterable[int], known: Iterable[int]) -> list[int]:
+    """What one point must compute, in order, to have `wanted`. Folds count as known."""
+    return ancestors(body, wanted, body.folds.union(known))

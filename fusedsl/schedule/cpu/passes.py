@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ELEMENTWISE
-from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, is_fold, varying_axes
+from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, varying_axes
 from fusedsl.schedule.cpu.schedules import Axes
-from fusedsl.schedule.nest import LOADS, Body, Store
+from fusedsl.schedule.nest import BODIES_REMEMBERED, LOADS, Body, Store
 
 # A value is saved if computing it again takes this many instructions; one exp or one gather does.
 SAVE_COST = 14
@@ -34,7 +34,7 @@ class Passes(NamedTuple):
         return tuple(at for sweep in self.sweeps for at in sweep.saves)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(BODIES_REMEMBERED)
 def plan_passes(body: Body, layout: Layout, axes: Axes, save: bool) -> Passes:
     varying, swept, ready = varying_axes(body, layout), axis_set(axes.swept), body.ready_after
 
@@ -89,7 +89,7 @@ def _recompute_costs(body: Body, layout: Layout, axes: Axes) -> list[int]:
     varying, swept = varying_axes(body, layout), axis_set(axes.swept)
     costs: list[int] = []
     for at, value in enumerate(body.values):
-        if is_fold(value.op) or not varying[at] & swept:
+        if at in body.folds or not varying[at] & swept:
             costs.append(0)
             continue
         own = ELEMENTWISE[value.op].cost if value.op in ELEMENTWISE else 1

@@ -21,16 +21,9 @@ from fusedsl.schedule.cpu.layout import Layout, axis_set, classify, dependencies
 from fusedsl.schedule.cpu.passes import Pass, Passes, plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.cpu.work import (
-    PARALLEL_TASKS,
-    TURNED_LINE_BYTES,
-    Work,
-    ceil_div,
-    divide_work,
-    round_up,
-    wanted_tasks,
-)
+from fusedsl.schedule.cpu.work import PARALLEL_TASKS, TURNED_LINE_BYTES, Work, divide_work, wanted_tasks
 from fusedsl.schedule.nest import LOADS, Body, Nest
+from fusedsl.schedule.rounding import ceil_div, round_up
 
 MASKED_ONLY_INSTRUCTIONS = 220
 MIN_STREAMED_BYTES = 16

@@ -17,6 +17,7 @@ from fusedsl.schedule.cpu.layout import Layout
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.nest import Body, Geometry
+from fusedsl.schedule.rounding import ceil_div, clamp, round_up
 
 # Additions that one lane makes before its sum joins the total. NumPy makes 16 and then adds in pairs.
 BLOCK_STEPS = 16
@@ -64,14 +65,6 @@ class Work(NamedTuple):
     merged_per_task: int = 1  # rows or tiles whose chunks one task merges
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
-
-
 def even_size(count: int, most: int, multiple: int) -> int:
     """The size of nearly equal parts of `count`, each about `most` or less."""
     return round_up(ceil_div(count, ceil_div(count, most)), multiple)
@@ -87,7 +80,7 @@ def wanted_tasks(body: Body, geometry: Geometry, target: CpuTarget) -> int:
     """How many tasks the work is worth, if it can be cut that finely."""
     traffic = sum(ITEMSIZE[buffer.dtype] for buffer in body.buffers)
     per_point = profile(body).instructions / register_lanes(body, target) + traffic / BYTES_PER_CYCLE
-    return min(max(1, int(prod(geometry.extents) * per_point / TASK_CYCLES)), MAX_TASKS)
+    return clamp(int(prod(geometry.extents) * per_point / TASK_CYCLES), 1, MAX_TASKS)
 
 
 def divide_work(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields, replace
 
-from fusedsl.schedule.cuda.device import WARP, DeviceProperties
+from fusedsl.schedule.cuda.device import MAX_THREADS, WARP, DeviceProperties
 from fusedsl.schedule.cuda.pointwise import (
     choose_pointwise,
     choose_transpose,
@@ -19,7 +19,6 @@ from fusedsl.schedule.nest import Nest
 
 __all__ = ["candidates", "choose", "refusal"]
 
-MAX_THREADS = 1024
 MAX_VECTOR = 16
 MAX_STEPS = 32
 

@@ -6,8 +6,10 @@ import re
 from dataclasses import dataclass, replace
 from functools import cache
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
 WARP = 32
+MAX_THREADS = 1024  # in a block
+LINE_BYTES = 128  # neighbouring threads should cover at least this much
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,17 @@ class DeviceProperties:
     registers_per_multiprocessor: int
     shared_bytes_per_block: int  # the most that a kernel can opt in to
     shared_bytes_per_multiprocessor: int
-    l2_bytes: int
 
 
 # One well-known card for each compute capability.
 _CARDS = {
-    75: DeviceProperties("sm_75", 40, 1024, 65536, 64 * KIB, 64 * KIB, 4 * MIB),  # T4
-    80: DeviceProperties("sm_80", 108, 2048, 65536, 163 * KIB, 164 * KIB, 40 * MIB),  # A100
-    86: DeviceProperties("sm_86", 82, 1536, 65536, 99 * KIB, 100 * KIB, 6 * MIB),  # RTX 3090
-    89: DeviceProperties("sm_89", 128, 1536, 65536, 99 * KIB, 100 * KIB, 72 * MIB),  # RTX 4090
-    90: DeviceProperties("sm_90", 132, 2048, 65536, 227 * KIB, 228 * KIB, 50 * MIB),  # H100 SXM
-    100: DeviceProperties("sm_100", 148, 2048, 65536, 227 * KIB, 228 * KIB, 126 * MIB),  # B200
-    120: DeviceProperties("sm_120", 170, 1536, 65536, 99 * KIB, 100 * KIB, 96 * MIB),  # RTX 5090
+    75: DeviceProperties("sm_75", 40, 1024, 65536, 64 * KIB, 64 * KIB),  # T4
+    80: DeviceProperties("sm_80", 108, 2048, 65536, 163 * KIB, 164 * KIB),  # A100
+    86: DeviceProperties("sm_86", 82, 1536, 65536, 99 * KIB, 100 * KIB),  # RTX 3090
+    89: DeviceProperties("sm_89", 128, 1536, 65536, 99 * KIB, 100 * KIB),  # RTX 4090
+    90: DeviceProperties("sm_90", 132, 2048, 65536, 227 * KIB, 228 * KIB),  # H100 SXM
+    100: DeviceProperties("sm_100", 148, 2048, 65536, 227 * KIB, 228 * KIB),  # B200
+    120: DeviceProperties("sm_120", 170, 1536, 65536, 99 * KIB, 100 * KIB),  # RTX 5090
 }
 
 

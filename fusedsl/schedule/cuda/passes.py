@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ITEMSIZE, REDUCTIONS, SCANS
-from fusedsl.schedule.cuda.facts import ADDRESSED, BODIES_REMEMBERED, ancestors
-from fusedsl.schedule.nest import Body, Store
+from fusedsl.schedule.nest import ADDRESSED, BODIES_REMEMBERED, Body, Store, ancestors
 
 
 class Pass(NamedTuple):

@@ -6,20 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from fusedsl.schedule.cuda.device import WARP, DeviceProperties
+from fusedsl.schedule.cuda.device import LINE_BYTES, WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import Traffic, facts_of
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, TransposeSchedule
-from fusedsl.schedule.cuda.survey import (
-    Axes,
-    best_vector,
-    bulk_traffic,
-    ceil_div,
-    clamp,
-    next_power_of_two,
-    row_axes,
-    vector_refusal,
-)
+from fusedsl.schedule.cuda.survey import Axes, best_vector, bulk_traffic, row_axes, vector_refusal
 from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.rounding import ceil_div, clamp, next_power_of_two, round_up
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # per thread: twice what hides an H100's latency at full occupancy
@@ -27,7 +19,6 @@ MAX_BYTES_IN_FLIGHT = 160  # more would cost occupancy
 MAX_STEPS = 4
 MAX_UNROLLED_COST = 512  # instructions in a thread's tile; beyond this, arithmetic hides the loads
 MIN_ROW_FILL = 0.75  # the share of a team's tiles that rows must fill, or the nest is walked flat
-LINE_BYTES = 128
 MAX_TRANSPOSED_VECTOR = 8  # at which a block's threads take one vector each
 MIN_TRANSPOSED_EXTENT = 16  # a shorter axis would leave most of each tile empty
 
@@ -67,7 +58,7 @@ def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
     # A scalar stencil spends most of its instructions on addresses, which a longer tile shares.
     longer = vector == 1 and steps == MAX_STEPS and 2 * steps * loaded <= MAX_BYTES_IN_FLIGHT
     for team, taken in [(THREADS, 2 * steps)] * longer + [(THREADS, steps), (WARP, steps)]:
-        if vectors >= MIN_ROW_FILL * ceil_div(vectors, team * taken) * team * taken:
+        if vectors >= MIN_ROW_FILL * round_up(vectors, team * taken):
             return PointwiseSchedule(THREADS, team, vector, taken, flat=False)
     vector = best_vector(geometry, bulk, across + along, tail_allowed=False)
     return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)

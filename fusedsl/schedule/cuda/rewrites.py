@@ -11,12 +11,32 @@ The internal op "row_length" is the number of points in a row.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 from fusedsl.graph.primitives import HALVES
-from fusedsl.schedule.cuda.facts import ancestors, per_body
-from fusedsl.schedule.nest import Body, Store, Value
+from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Store, Value, ancestors
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def per_body(function: F) -> F:
+    """Cache a function of a body and hashable arguments.
+
+    Equal bodies may differ in their names, and results that hold bodies must not mix those up.
+    """
+
+    @lru_cache(BODIES_REMEMBERED)
+    def cached(names: tuple[str, ...], body: Body, *arguments: Hashable) -> Any:
+        return function(body, *arguments)
+
+    @wraps(function)
+    def lookup(body: Body, *arguments: Hashable) -> Any:
+        return cached(tuple([part.name for part in body.buffers + body.values]), body, *arguments)
+
+    return cast(F, lookup)
 
 
 class Rewriter:

@@ -6,25 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
-from fusedsl.schedule.cuda.device import WARP, DeviceProperties
+from fusedsl.schedule.cuda.device import LINE_BYTES, WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import cached_loads, shared_bytes
-from fusedsl.schedule.cuda.survey import (
-    best_vector,
-    bulk_traffic,
-    ceil_div,
-    clamp,
-    next_power_of_two,
-    row_axes,
-    varying_accesses,
-    vector_refusal,
-)
+from fusedsl.schedule.cuda.survey import best_vector, bulk_traffic, row_axes, varying_accesses, vector_refusal
 from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.rounding import ceil_div, clamp, next_power_of_two, round_up
 
-LINE_BYTES = 128  # neighbouring threads should cover at least this much
 SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
 BUSY_THREADS = 512  # per multiprocessor: with 64 bytes in flight each, enough to hide latency
 MIN_BUSY_SHARE = 0.95  # of the multiprocessors, below which splitting beats holding rows on chip
@@ -60,7 +51,7 @@ def column_blocks(rows: int, schedule: RowSchedule, device: DeviceProperties) ->
     needed = ceil_div(rows, schedule.rows_per_block)
     resident = device.multiprocessors * max(COLUMN_WAVES * LARGE_BLOCK // schedule.threads, 1)
     waves = clamp(needed // MIN_ROWS_PER_COLUMN_PART, 1, resident)
-    return min(needed, ceil_div(waves, device.multiprocessors) * device.multiprocessors)
+    return min(needed, round_up(waves, device.multiprocessors))
 
 
 def sure_steps(row_length: int, schedule: RowSchedule) -> int:

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.device import WARP
-from fusedsl.schedule.cuda.facts import BODIES_REMEMBERED
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.cuda.survey import ceil_div, row_axes, varying_accesses
-from fusedsl.schedule.nest import Body, Nest
+from fusedsl.schedule.cuda.survey import VECTOR_BYTES, row_axes, varying_accesses
+from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
+from fusedsl.schedule.rounding import ceil_div, round_up
 
 
 def cached_loads(nest: Nest) -> tuple[int, ...]:
@@ -36,7 +36,12 @@ def exchange_bytes(body: Body, schedule: RowSchedule) -> int:
         groups = min(schedule.team, warps)
         slots = groups * teams * schedule.vector if groups > 1 else 0
     dtypes = [dtype for at in body.reductions + body.scans for dtype in state_dtypes(body, at)]
-    return sum(ceil_div(slots * ITEMSIZE[dtype], 16) * 16 for dtype in dtypes)
+    return sum(array_bytes(dtype, slots) for dtype in dtypes)
+
+
+def array_bytes(dtype: str, slots: int) -> int:
+    """Padded, so that the next array is aligned for any vector."""
+    return round_up(slots * ITEMSIZE[dtype], VECTOR_BYTES)
 
 
 def state_dtypes(body: Body, at: int) -> tuple[str, ...]:

@@ -11,18 +11,6 @@ VECTOR_BYTES = 16
 Axes = tuple[int, ...]
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
-
-
-def clamp(number: int, low: int, high: int) -> int:
-    return min(max(number, low), high)
-
-
 def row_axes(geometry: Geometry) -> tuple[Axes, Axes]:
     """The axes across rows and along them, without placeholders."""
     across: list[int] = []

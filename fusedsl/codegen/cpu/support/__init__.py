@@ -1,1 +1,1 @@
-"""LLVM IR for the thread team and the block pool that every CPU launch shares."""
+"""LLVM IR for the entry, the thread team and the block pool that every CPU launch shares."""

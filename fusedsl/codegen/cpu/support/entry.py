@@ -1,46 +1,20 @@
 """The one native function behind every CPU launch, as LLVM IR.
 
-It is a METH_FASTCALL builtin whose `self` is a tuple. The first item is a record: bytes, read as
-8-byte words, that say what to allocate and run. The other items keep alive what the record points
-to. After the words of `Header` come:
-
-    each scalar    its `ScalarKind`
-    each size      its value
-    each phase     the function's address, its task count, whether it is parallel
-    each result    the dtype, its bytes, whether to zero it, the rank, the shape, the strides
+It is a METH_FASTCALL builtin whose `self` is a tuple. The first item is the bytes of a `record`,
+and the other items keep alive what that points to.
 """
 
-from enum import IntEnum
-from typing import NamedTuple
-
 from fusedsl.codegen.cpu.support.blocks import blocks_ir
+from fusedsl.codegen.cpu.support.record import SCRATCH_ALIGNMENT, Header, ScalarKind
 from fusedsl.codegen.cpu.support.team import team_ir
 
 # Outputs and scratch of this size come from the pool. Below it, malloc recycles memory well.
 POOLED_BYTES = 1 << 18
-SCRATCH_ALIGNMENT = 64
 # A serial launch on arrays no larger keeps the GIL: getting it back can take a switch interval.
 _BRIEF_ELEMENTS = 1024
 
 # Places in NumPy's C API table, which are fixed for all of NumPy 2.
 _ARRAY_TYPE, _NEW_FROM_DESCR, _MULTIPLY_LIST, _SET_HANDLER = 2, 94, 158, 304
-
-
-class Header(NamedTuple):
-    given: int
-    scalars: int
-    sizes: int
-    phases: int
-    results: int
-    shared_bytes: int
-    private_bytes: int
-    parallel_tasks: int  # the most in any parallel phase, and at least 1
-
-
-class ScalarKind(IntEnum):
-    BOOL = 0
-    INTEGER = 1
-    FLOAT = 2
 
 
 def runtime_ir(triple: str, max_threads: int) -> str:

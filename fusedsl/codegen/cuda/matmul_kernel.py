@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedsl.codegen.cuda.launch import KernelLaunch, Parameter
+from fusedsl.schedule.rounding import ceil_div
 
 _THREADS = 256  # 16 by 16, each with a square of the block's tile of the result
 _DEPTH = 16  # of the operands' tiles along the summed axis
@@ -32,7 +33,7 @@ def tiled_launch(tiling: Tiling, batches: int, rows: int, columns: int, sizes: S
 
     Rows have the strides of left and result, columns that of right, and batch axes all three.
     """
-    row_tiles, column_tiles = -(-rows // tiling.tile), -(-columns // tiling.tile)
+    row_tiles, column_tiles = ceil_div(rows, tiling.tile), ceil_div(columns, tiling.tile)
     parameters = (
         *(Parameter("buffer", tiling.dtype, at) for at in range(3)),
         *(Parameter("size", "uint32", tiles) for tiles in (row_tiles, column_tiles)),

@@ -1,0 +1,31 @@
+"""Arithmetic on the shapes and strides of real arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """As NumPy gives them: unlike in `dense_strides`, an empty axis makes no stride 0."""
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent or 1
+    return tuple(reversed(strides))
+
+
+def has_strides(array: Any, wanted: tuple[int, ...]) -> bool:
+    """The stride of an axis of extent 1 does not matter."""
+    return array.strides == wanted or all(
+        extent == 1 or own == stride
+        for extent, own, stride in zip(array.shape, array.strides, wanted, strict=True)
+    )
+
+
+def is_c_contiguous(array: Any) -> bool:
+    return has_strides(array, c_strides(array.shape, array.itemsize))
+
+
+def offset_bounds(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """How far the lowest and the highest element lie from the first."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True) if extent]
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
