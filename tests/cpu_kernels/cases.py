@@ -19,10 +19,10 @@ def case(*variants):
 def positions(sketch):
     """Each point's place in its row, in C order."""
     strides, step = [], 1
-    for extent, reduced in reversed(list(zip(sketch.extents, sketch.reduced, strict=True))):
-        strides.insert(0, step * reduced)
-        step *= extent if reduced else 1
-    return sketch.index(strides)
+    for axis, extent in reversed(list(enumerate(sketch.shape("column")))):
+        strides.insert(0, step * (axis in sketch.reduced))
+        step *= extent
+    return sketch.index(strides, "int64")
 
 
 @case(((1,),), ((70001,),), ((300, 3),), ((5, 7, 131),))
@@ -74,14 +74,14 @@ def transposed_input(shape, dtype):
 @case(("float32",), ("int8",))
 def padding_and_gather(dtype):
     source, sketch = sample((4, 90), dtype), Sketch([4, 101])
-    column = sketch.index([0, 1], offset=-5)
+    column = sketch.index([0, 1], "int64", offset=-5)
     past_start = sketch.op("less_equal", sketch.constant(0, "int64"), column)
     inside = sketch.op("bitwise_and", past_start, sketch.op("less", column, sketch.constant(90, "int64")))
-    sketch.store(sketch.load(source, inside, op="load_if", offset=-5, strides=[90, 1]))
+    sketch.store(sketch.load_if(inside, source, offset=-5, strides=[90, 1]))
     picks = sketch.load(np.arange(101, dtype=np.int32) * 37 % 90)
-    sketch.store(sketch.load(source, inside, picks, op="gather", strides=[90, 0]))
+    sketch.store(sketch.gather(inside, picks, source, strides=[90, 0]))
     rows = sketch.load(np.int64([[270], [0], [90], [90]]))
-    sketch.store(sketch.load(source, inside, rows, op="gather", offset=-5, strides=[0, 1]))
+    sketch.store(sketch.gather(inside, rows, source, offset=-5, strides=[0, 1]))
     return sketch
 
 

@@ -15,7 +15,7 @@ def reduce(op, array, axis):
     sketch = Sketch(array.shape, [axis])
     operands = [sketch.load(array)]
     if op.startswith("arg"):
-        operands.append(sketch.index([int(at == axis) for at in range(array.ndim)]))
+        operands.append(sketch.index([int(at == axis) for at in range(array.ndim)], "int64"))
     result = sketch.store(sketch.op(op, *operands), "row")
     sketch.run()
     return result.ravel()

@@ -17,7 +17,7 @@ from fusedsl.schedule.cpu.schedules import LoopSchedule, TransposeSchedule
 
 def tolerance(sketch):
     """Only reductions of floats may differ from the interpreter, which makes them in float64."""
-    body = sketch.nest.body
+    body = sketch.nest().body
     if not body.reductions:
         return 0.0
     # In float64 the larger error is the interpreter's own, for NumPy adds columns one row at a time.
@@ -36,11 +36,11 @@ def test_other_targets_compile_and_match_where_they_run(target):
     # The first variant of each case.
     for build in {name.split("-")[0]: CASES[name] for name in reversed(CASES)}.values():
         sketch = build()
-        schedule = backend.choose(sketch.nest)
+        schedule = backend.choose(sketch.nest())
         if runs_here(target):
             sketch.check([schedule], target, tolerance(sketch))
         else:
-            assert backend.kernels(sketch.nest, schedule)[0].resources().object_bytes
+            assert backend.kernels(sketch.nest(), schedule)[0].resources().object_bytes
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_other_targets_compile_and_match_where_they_run(target):
     ],
 )
 def test_each_target_gets_its_own_vector_width(name, instruction):
-    backend, nest = CpuBackend(TARGETS[name]), CASES["broadcast_product-(70001,)"]().nest
+    backend, nest = CpuBackend(TARGETS[name]), CASES["broadcast_product-(70001,)"]().nest()
     assert re.search(instruction, backend.kernels(nest, backend.choose(nest))[0].assembly())
 
 
@@ -62,10 +62,10 @@ def test_streamed_stores_align_themselves(length):
     sketch = Sketch([7, length])
     x = sketch.load(sample((7, length)))
     sketch.store(x)
-    sketch.store(sketch.op("cast", x, dtype="float64"))
+    sketch.store(sketch.value("cast", "float64", x))
     sketch.store(x, into=np.zeros((7, length), np.float32))
     schedule = LoopSchedule(1, unroll=2, stream=True)
-    assert "nontemporal" in CpuBackend().kernels(sketch.nest, schedule)[0].source
+    assert "nontemporal" in CpuBackend().kernels(sketch.nest(), schedule)[0].source
     sketch.check([schedule])
 
 
@@ -74,7 +74,7 @@ def test_streamed_stores_align_themselves(length):
 def test_gather_instructions_match_the_interpreter(name, monkeypatch):
     monkeypatch.setattr("fusedsl.schedule.cpu.target.QUICK_GATHER_CPUS", ("haswell",))
     sketch, target = CASES[name](), replace(TARGETS["avx2"], cpu="haswell")
-    assert "masked.gather" in CpuBackend(target).kernels(sketch.nest, LoopSchedule(0))[0].source
+    assert "masked.gather" in CpuBackend(target).kernels(sketch.nest(), LoopSchedule(0))[0].source
     sketch.check(target=target)
 
 
@@ -99,6 +99,6 @@ def test_nothing_is_read_outside_an_array(step):
 
 
 def test_a_transposed_input_goes_through_tiles():
-    schedule = CpuBackend().choose(CASES["transposed_input-(300,700)-float32"]().nest)
+    schedule = CpuBackend().choose(CASES["transposed_input-(300,700)-float32"]().nest())
     assert isinstance(schedule, TransposeSchedule)
     assert schedule.kind == "transpose"

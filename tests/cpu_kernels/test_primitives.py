@@ -82,9 +82,9 @@ def test_casts_match_numpy(target):
     for source in COMPUTED:
         x = sketch.load(np.resize(special_values(source), 40))
         for dtype in ("bool", *FLOATS, *(INTEGERS if source in BITS else ("int32", "int64"))):
-            sketch.store(sketch.op("cast", x, dtype=dtype))
+            sketch.store(sketch.value("cast", dtype, x))
         if source in FLOATS:
-            sketch.store(sketch.op("bitcast", x, dtype=source.replace("float", "int")))
+            sketch.store(sketch.value("bitcast", source.replace("float", "int"), x))
     sketch.check(PLAIN, target)
 
 
@@ -95,11 +95,11 @@ def test_every_float16_converts_and_rounds_once(target):
         exact = halves.astype(np.float64)
         ties = np.where(np.abs(exact) == 65504, exact * (65520 / 65504), (exact + np.roll(exact, -1)) / 2)
     sketch = Sketch(halves.shape)
-    sketch.store(sketch.op("cast", sketch.load(halves), dtype="float32"))
+    sketch.store(sketch.value("cast", "float32", sketch.load(halves)))
     for dtype, nudge in itertools.product(FLOATS, (-1, 0, 1)):
         with np.errstate(invalid="ignore"):
             near = ties.astype(dtype) * (1 + nudge * np.finfo(dtype).eps)
-        sketch.store(sketch.op("cast", sketch.load(near), dtype="float16"))
+        sketch.store(sketch.value("cast", "float16", sketch.load(near)))
     sketch.check(PLAIN, target)
 
 
@@ -107,20 +107,20 @@ def test_bfloat16_rounds_to_nearest_even():
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     bits = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16) + np.uint32([0, 0x7FFF, 0x8000, 0x8001])
     sketch = Sketch([bits.size])
-    half = sketch.op("cast", sketch.load(bits.ravel().view(np.float32)), dtype="bfloat16")
-    sketch.store(sketch.op("cast", half, dtype="float32"))
-    sketch.store(sketch.op("cast", sketch.load(np.arange(bits.size).astype(bfloat16)), dtype="float32"))
+    half = sketch.value("cast", "bfloat16", sketch.load(bits.ravel().view(np.float32)))
+    sketch.store(sketch.value("cast", "float32", half))
+    sketch.store(sketch.value("cast", "float32", sketch.load(np.arange(bits.size).astype(bfloat16))))
     sketch.check(PLAIN)
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_halves_and_roundings_need_no_library(target):
     sketch = Sketch([100])
-    single = sketch.op("cast", sketch.load(np.zeros(100, np.float16)), dtype="float32")
+    single = sketch.value("cast", "float32", sketch.load(np.zeros(100, np.float16)))
     for x in (single, sketch.load(np.zeros(100))):
         for op in ("floor", "ceil", "trunc", "rint", "sqrt"):
-            sketch.store(sketch.op("cast", sketch.op(op, x), dtype="float16"))
-    (kernel,) = CpuBackend(target).kernels(sketch.nest, PLAIN[0])
+            sketch.store(sketch.value("cast", "float16", sketch.op(op, x)))
+    (kernel,) = CpuBackend(target).kernels(sketch.nest(), PLAIN[0])
     assert not re.search(r"\s(callq?|bl)\s", kernel.assembly())
 
 
@@ -145,7 +145,7 @@ def test_scalars_and_constants_keep_their_types():
         "float64": -0.0,
     }
     for dtype, number in numbers.items():
-        sketch.store(sketch.scalar(number, dtype))
+        sketch.store(sketch.scalar(number, dtype=dtype))
         sketch.store(sketch.constant(number, dtype))
     sketch.store(sketch.constant(-1.5, "float16"))
     sketch.store(sketch.constant(float("nan")))

@@ -38,16 +38,16 @@ def normalization(shape, reduced):
     ],
 )
 def test_the_schedule_follows_the_shape(shape, reduced, expected):
-    schedule = AVX2.choose(normalization(shape, reduced).nest)
+    schedule = AVX2.choose(normalization(shape, reduced).nest())
     assert {field: getattr(schedule, field) for field in expected} == expected
 
 
 def test_exp_is_computed_once_in_a_softmax():
-    assert AVX2.choose(CASES["softmax_in_place-(20,333)-(1,)"]().nest).save
+    assert AVX2.choose(CASES["softmax_in_place-(20,333)-(1,)"]().nest()).save
 
 
 def test_rows_that_share_a_line_are_reduced_together():
-    assert AVX2.choose(CASES["pairwise_products"]().nest).row_tile > 1
+    assert AVX2.choose(CASES["pairwise_products"]().nest()).row_tile > 1
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -55,7 +55,7 @@ def test_sizes_share_kernels(target):
     backend, keys = CpuBackend(target), set()
     for rows in range(200, 5001, 400):
         for columns in range(520, 1001, 60):
-            nest = normalization((rows, columns), [1]).nest
+            nest = normalization((rows, columns), [1]).nest()
             keys.add(bind_sizes(nest, backend.choose(nest), target).program.key)
     assert len(keys) <= 4
 
@@ -78,7 +78,7 @@ def test_sizes_share_kernels(target):
     ],
 )
 def test_a_refusal_says_why(name, schedule, reason):
-    assert reason in AVX2.refusal(CASES[name]().nest, schedule)
+    assert reason in AVX2.refusal(CASES[name]().nest(), schedule)
 
 
 def test_a_view_shares_memory_and_keeps_it_alive():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cuda_cases import CASES
-from support.cuda_nests import NestBuilder
+from support.nests import NestBuilder
 
 from fusedsl.codegen.cuda import launches
 from fusedsl.runtime.cuda import compiler

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.cuda_cases import softmax, statistics
-from support.cuda_nests import NestBuilder, check, outcomes
+from support.cuda_nests import check, outcomes
+from support.nests import NestBuilder
 
 from fusedsl.schedule.cuda.schedules import RowSchedule
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support.cuda_cases import layer_norm, scans, statistics
 from support.cuda_executor import SMALL_DEVICE, run_in_python, run_on_device
-from support.cuda_nests import NestBuilder, check
+from support.cuda_nests import check
+from support.nests import NestBuilder
 
 from fusedsl.schedule.cuda import candidates, choose
 
@@ -38,7 +39,7 @@ def flags_and_a_gather_from_results():
     peak = b.op("max", x)
     b.store(b.op("less", peak, b.constant(-50)), "flag")  # holds only for a row of no elements
     b.store(b.op("equal", x, peak), "flag")
-    table = b.raw_access(b.random(shape=(12,)), 0, (0, 0))
+    table = b.access(b.random(shape=(12,)), strides=(0, 0))
     best = b.op("argmax", x, b.index((0, 1)))
     b.store(b.value("gather", "float32", b.constant(True, "bool"), best, attr=table), "row")
     return b

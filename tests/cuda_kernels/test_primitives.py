@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.cuda_executor import SMALL_DEVICE
-from support.cuda_nests import NestBuilder, check, outcomes
+from support.cuda_nests import check, outcomes
+from support.nests import NestBuilder
 
 from fusedsl.graph.primitives import BITS, COMPUTED, ELEMENTWISE, FLOATS, INTEGERS, REDUCTIONS, SCANS
 from fusedsl.schedule.cuda import choose

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.cuda_cases import CASES, statistics
-from support.cuda_nests import NestBuilder
+from support.nests import NestBuilder
 
 import fusedsl
 from fusedsl.codegen.cuda import launches

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from support.cuda_nests import NestBuilder
+from support.nests import NestBuilder
 
 
 def affine(extents, make_input=None, dtype="float32"):
@@ -38,16 +38,11 @@ def padded_and_gathered(extents):
     rows, length = extents
     b = NestBuilder(extents)
     inside = b.op("less", b.constant(1, "int32"), b.index((0, 1)))
-    padded = b.value(
-        "load_if",
-        "float32",
-        inside,
-        attr=b.raw_access(b.random(shape=(rows, length - 2)), -2, (length - 2, 1)),
-    )
+    padded = b.load_if(inside, b.random(shape=(rows, length - 2)), offset=-2, strides=(length - 2, 1))
     picks = b.load(b.rng.integers(-1, 5, (rows, 1)))
     valid = b.op("less_equal", b.constant(0, "int64"), picks)
     offset = b.op("multiply", picks, b.constant(length, "int64"))
-    table = b.raw_access(b.random(shape=(5, length)), 0, (0, 1), "table")
+    table = b.access(b.random(shape=(5, length)), "table", strides=(0, 1))
     b.store(b.op("add", padded, b.value("gather", "float32", valid, offset, attr=table)))
     each = b.load(b.rng.integers(0, 4, extents).astype("int32"))
     b.store(b.value("gather", "float32", b.constant(True, "bool"), each, attr=table))

@@ -13,7 +13,7 @@ import numpy as np
 from fusedsl.codegen.cuda import launches, twin
 from fusedsl.runtime.backend import CompileCounts
 from fusedsl.schedule.cuda.device import nominal_device
-from support.cuda_nests import span_of
+from support.interpreter import span_of
 
 # So small a chip is filled, and its rows split, by sizes that Python runs quickly.
 SMALL_DEVICE = replace(nominal_device(), multiprocessors=2)

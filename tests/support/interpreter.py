@@ -50,6 +50,14 @@ def reduce(op, axes, x, position=None):
     return np.where((x == best) | (x != x), position, np.iinfo(position.dtype).max).min(axes, keepdims=True)
 
 
+def span_of(array):
+    """All the bytes that `array` spans, and how far into them its first element lies."""
+    upright = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), None)]
+    low, high = np.lib.array_utils.byte_bounds(array)
+    span = np.lib.stride_tricks.as_strided(upright.view(np.uint8), (high - low,), (1,))
+    return span, array.ctypes.data - low
+
+
 def interpret(nest, buffers, scalars=()):
     """Run `nest` on ndarrays, one for each of its buffers. Positions count from each first element."""
     body, geometry = nest
@@ -63,12 +71,8 @@ def interpret(nest, buffers, scalars=()):
 
     def memory(access):
         """All that the buffer spans as a flat array, and where its first element lies in that."""
-        array = buffers[body.accesses[access]]
-        upright = array[(*(slice(None, None, -1 if s < 0 else 1) for s in array.strides), None)]
-        low, high = np.lib.array_utils.byte_bounds(array)
-        dtype = np.dtype(body.buffers[body.accesses[access]].dtype)
-        flat = np.lib.stride_tricks.as_strided(upright.view(np.uint8), (high - low,), (1,)).view(dtype)
-        return flat, (array.ctypes.data - low) // dtype.itemsize
+        (span, first), dtype = span_of(buffers[body.buffer_of(access)]), np.dtype(body.dtype_of(access))
+        return span.view(dtype), first // dtype.itemsize
 
     def evaluate(value, args):
         if value.op == "constant":
