@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 from fusedsl.graph.dtypes import name_of, part_of, widened
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Graph, Node
-from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, IDENTITIES, SCANS
+from fusedsl.graph.primitives import ELEMENTWISE, FLOATS, FOLDS, IDENTITIES, SCANS
 from fusedsl.graph.symbolic import Size, call, given
 from fusedsl.graph.views import IndexMap
 from fusedsl.schedule.draft import INT32_LIMIT, Draft, split_terms
 from fusedsl.schedule.indices import ZERO, Affine, Index, bounds, combine, is_within, of_atom
 from fusedsl.schedule.memory import Place
+from fusedsl.schedule.nest import Value
 from fusedsl.schedule.reshaping import reshaped_index
 
 
@@ -243,8 +244,8 @@ class Lowering:
             return draft.emit("subtract", dtype, terms[0], terms[0])
         if node.op not in FOLDS or not terms:
             return draft.constant(IDENTITIES.get(node.op, 0), dtype)
-        if node.op == "sum" and len(terms) == 1:
-            terms.append(draft.constant(0, dtype))  # the sum of -0.0 is 0.0
+        if node.op == "sum" and (len(terms) == 1 or _may_be_negative_zero(draft.values[terms[0]])):
+            terms.append(draft.constant(0, dtype))  # the sum of any number of -0.0 is 0.0
         while len(terms) > 1:
             pairs = zip(terms[::2], terms[1::2], strict=False)
             terms = [draft.emit(FOLDS[node.op], dtype, *pair) for pair in pairs] + terms[len(terms) & ~1 :]
@@ -259,6 +260,11 @@ _RULES: Mapping[str, Callable[[Lowering, Request], Rule]] = {
     "concatenate": Lowering._concatenate,
     "update": Lowering._update,
 }
+
+
+def _may_be_negative_zero(value: Value) -> bool:
+    is_square = value.op == "multiply" and value.args[0] == value.args[1]
+    return value.dtype in FLOATS and not is_square and value.op != "absolute"
 
 
 def parts_of(node: Node) -> range:

@@ -171,6 +171,14 @@ def test_cut_forces_a_cut():
     assert cut(plan) is plan
 
 
+def test_a_short_sum_of_negative_zeros_inside_another_reduction_is_zero(device):
+    def closeness(points, centres):
+        return np.copysign(1, (points[:, None] * centres).sum(-1)).max(1)
+
+    points, centres = np.zeros((50, 3), np.float32), np.full((7, 3), -1, np.float32)
+    check(closeness, points, centres, device=device, exact=True, kernels=1)
+
+
 def test_an_unrolled_loop_is_bounded_and_shares_its_kernels():
     @fuse
     def long(x):
