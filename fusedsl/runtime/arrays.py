@@ -18,6 +18,7 @@ from fusedsl.graph.dtypes import DType, is_fusable, native, part_of
 from fusedsl.graph.views import dense_strides
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.deferred import Deferred
+from fusedsl.runtime.strides import offset_bounds
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,5 @@ def overlapping_pairs(
 
 
 def _byte_range(array: DeviceArray) -> tuple[int, int]:
-    low, high = array.pointer, array.pointer + array.dtype.itemsize
-    for extent, stride in zip(array.shape, array.strides, strict=True):
-        low, high = low + min(0, stride * (extent - 1)), high + max(0, stride * (extent - 1))
-    return (0, 0) if 0 in array.shape else (low, high)
+    low, high = offset_bounds(array.shape, array.strides)
+    return (0, 0) if 0 in array.shape else (array.pointer + low, array.pointer + high + array.dtype.itemsize)

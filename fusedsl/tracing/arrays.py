@@ -124,17 +124,20 @@ def broadcast_map(source: Shape, shape: Shape) -> IndexMap | None:
     return tuple(coordinates)
 
 
-def require_writeable(array: Proxy) -> None:
+def can_write(array: Proxy) -> bool:
     session, storage = array._session, array._storage
+    if not array._writeable or storage.real is None:
+        return array._writeable
+    session.note_change(storage)
+    session.described(storage)
+    assert storage.slot is not None
+    return session.facts.holds(is_writeable, given(storage.slot))
+
+
+def require_writeable(array: Proxy) -> None:
     if array._is_scalar:
         raise TypeError(f"'numpy.{array.dtype.name}' object does not support item assignment")
-    writeable = array._writeable
-    if writeable and storage.real is not None:
-        session.note_change(storage)
-        session.described(storage)
-        assert storage.slot is not None
-        writeable = session.facts.holds(is_writeable, given(storage.slot))
-    if not writeable:
+    if not can_write(array):
         raise ValueError("assignment destination is read-only")
 
 

@@ -14,7 +14,7 @@ ARRAYS = ("x", "y", "z")
 SCALARS = ("n", "r", "k")  # an int, a float and a NumPy scalar
 LAYOUTS = ("C", "F", "offset", "padded", "spaced", "reversed", "rolled", "broadcast")
 ALIASES = ("same", "shifted", "flipped")  # of the argument before
-FILLS = ("normal", "small", "special", "wide")
+FILLS = ("normal", "small", "special", "wide", "normal", "small", "special", "one value")
 OPERAND = re.compile(r"\{(.*?)\}")
 
 
@@ -71,7 +71,7 @@ class Case(NamedTuple):
 
 def arguments_of(arguments, call):
     """The arguments by name, and the whole buffers that they are views of."""
-    rng, named, buffers, previous = np.random.default_rng(call.seed), {}, [], None
+    rng, named, buffers, previous = np.random.default_rng([call.seed, *call.extents]), {}, [], None
     for name, argument, layout in zip(ARRAYS, arguments, call.layouts, strict=False):
         shape = tuple(1 if axis is None else call.extents[axis] for axis in argument.axes)
         if (
@@ -115,6 +115,11 @@ def _alias(array, buffer, how):
 
 
 def _values(rng, size, dtype, fill):
+    if fill == "one value":
+        edges = (
+            np.array([-0.0, np.inf, -np.inf, np.nan]).astype(dtype) if dtype.kind == "f" else awkward(dtype)
+        )
+        return rng.choice(edges if rng.random() < 0.5 else awkward(dtype))
     if dtype.kind == "b":
         return rng.random(size) < {"small": 0.02, "wide": 0.98}.get(fill, 0.5)
     if dtype.kind in "iu":

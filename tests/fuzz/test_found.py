@@ -1,4 +1,4 @@
-"""The smallest example of each fault that random programs have found."""
+"""The smallest example of each fault that random programs, or a search for their like, have found."""
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +20,9 @@ def test_padding_a_scalar_checks_the_width():
 
 
 def test_copying_an_array_to_itself_checks_nothing():
-    check(lambda x: np.copyto(x, x), np.broadcast_to(normal(1), 3))
+    read_only = np.broadcast_to(normal(1), 3)
+    check(lambda x: np.copyto(x, x), read_only)
+    check(lambda x: np.copyto(x.reshape(3), x), read_only)
 
 
 def test_an_excluded_ufunc_fills_a_larger_out(device):
@@ -62,3 +64,7 @@ def test_booleans_squared_by_an_argument_have_numpys_type():
 @pytest.mark.parametrize("length", [6, 700, 70_000])
 def test_a_gather_follows_the_scan_that_gives_its_indices(length, device):
     check(lambda x: x[np.cumsum(x > 0) - 1], normal(length), device=device, exact=True)
+
+
+def test_a_long_running_sum_keeps_negative_zeros(device):
+    check(np.cumsum, np.full(70_000, -0.0, np.float32), device=device, exact=True)

@@ -8,6 +8,7 @@ The bodies made here use more internal forms than `schedule.cuda.rewrites` lists
     state           field number `attr` of a reduction's state, before it is finished
     is_later_part   whether this block's part of the row is not the first
     attr "merge"    a reduction whose operands are the fields of partial states; also "merge exp"
+    attr "cumsum"   the total of one part of that scan; likewise the other scans
 """
 
 from __future__ import annotations
@@ -136,7 +137,9 @@ def split_scans(body: Body) -> Stages:
 
     first = Rewriter(stager.body)
     first.copy(
-        lambda at, value: first.add(SCANS[value.op], value.dtype, *value.args) if at in totals else None
+        lambda at, value: (
+            first.add(SCANS[value.op], value.dtype, *value.args, attr=value.op) if at in totals else None
+        )
     )
     second = stager.rewrite({}, {at: (body.values[at].op, None, [totals[at]]) for at in totals})
     third = Rewriter(stager.body)

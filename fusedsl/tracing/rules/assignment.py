@@ -11,7 +11,16 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT64, DType, is_float
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import as_array, fresh, read, require_writeable, stretched, term_of, write
+from fusedsl.tracing.arrays import (
+    as_array,
+    can_write,
+    fresh,
+    read,
+    require_writeable,
+    stretched,
+    term_of,
+    write,
+)
 from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import creation, library
@@ -138,8 +147,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     source = src if is_number(src) else as_array(src)
     if not is_proxy(dst) or dst._is_scalar or as_array(where).dtype != BOOL:
         raise NotFusable("these arguments are not covered")
-    if src is dst:  # NumPy checks nothing then
-        return
+    if src is dst or not can_write(dst):
+        raise NotFusable("NumPy checks nothing if it copies an array to itself")
     np.copyto(np.empty((1,) * np.ndim(source), dst.dtype), sample(source), casting)
     term = stretched(creation.cast_filler(source, dst.dtype), dst._shape)
     write(dst, term if where is True else stretched(read(as_array(where)), dst._shape).where(term, read(dst)))
