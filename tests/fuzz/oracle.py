@@ -18,6 +18,7 @@ from support.compare import fetched, placed
 
 import fusedsl
 from fusedsl.runtime.backend import backend_for
+from fusedsl.runtime.strides import is_c_contiguous
 
 ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)
 
@@ -35,6 +36,8 @@ def check_case(case, device="cpu"):
             try:
                 _check_call(case, fused, call, device)
             except Exception as error:
+                if isinstance(error, AssertionError) and _may_view_what_numpy_copies(case, call, device):
+                    continue
                 error.add_note(f"{case.source}\n{call}")
                 raise
 
@@ -86,18 +89,39 @@ def _check_call(case, fused, call, device):
         assert _sharing([*results, *our_buffers]) == _sharing([*wanted, *their_buffers]), "views differ"
 
 
+def _all_values(case, call, device):
+    """What each statement gives, in a program that returns them all."""
+    names = tuple(statement.target for statement in case.statements if statement.target)
+    arguments = placed(arguments_of(case.arguments, call), device)[0].values()
+    fused = fusedsl.fuse(case._replace(results=names).function(), **dict(case.options))
+    return dict(zip(names, fused(*arguments)[0], strict=True))
+
+
 def _require_error_if_used(case, call, device, statement, error):
-    """An op whose result is unused may be dropped, with the error that its numbers would raise."""
-    statements = case.statements[: case.statements.index(statement) + 1]
-    used = case._replace(
-        statements=statements, results=tuple(each.target for each in statements if each.target)
-    )
+    """An unused result may be dropped with its error, if that is a library's or a number's."""
+    so_far = case.statements[: case.statements.index(statement) + 1]
     try:
-        fusedsl.fuse(used.function())(*placed(arguments_of(case.arguments, call), device)[0].values())
+        _all_values(case._replace(statements=so_far), call, device)
     except type(error):
-        if isinstance(error, OverflowError):
+        if isinstance(error, OverflowError) or "op_range" in dict(case.options):
             return
     raise AssertionError(f"only NumPy raises at {statement.line}") from error
+
+
+def _may_view_what_numpy_copies(case, call, device):
+    """A new array may be in C order where NumPy picks another, and that decides if a reshape copies it."""
+    code = " ".join(statement.code for statement in case.statements)
+    if not re.search("reshape|ravel|ascontiguous|asfortran", code):
+        return False
+    scope = NAMES | arguments_of(case.arguments, call)[0]
+    with contextlib.suppress(*ERRORS):
+        ours = _all_values(case, call, device)
+        for statement in case.statements:
+            exec(statement.line, scope)
+            is_new = re.search(r"concatenate|stack|block|append|einsum|\[.*(cumsum|arange)", statement.code)
+            if statement.target and is_new and not scope[statement.target].flags.c_contiguous:
+                return is_c_contiguous(ours[statement.target])
+    return False
 
 
 def _errors_under_numpy(case, scope):

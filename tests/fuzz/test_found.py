@@ -68,3 +68,11 @@ def test_a_gather_follows_the_scan_that_gives_its_indices(length, device):
 
 def test_a_long_running_sum_keeps_negative_zeros(device):
     check(np.cumsum, np.full(70_000, -0.0, np.float32), device=device, exact=True)
+
+
+def test_a_computed_index_is_checked_after_a_reduction_of_what_it_picks(device):
+    def centred(x):
+        picked = x[np.arange(len(x))[::-1]]
+        return picked - picked.max()
+
+    check(centred, normal(16), device=device, kernels=1, exact=True)

@@ -95,9 +95,10 @@ class RowKernel:
         places = {} if streamed else tile.hold(at for at in each.held if at not in kernel.known)
         counters = ["step"] * (tile.steps > 1) + ["lane"] * (tile.lanes > 1 and not self.schedule.outer)
         first = f"{' + '.join(counters)} == 0" if counters else ""
-        late = ancestors(self.body, each.roots, kernel.known)
+        roots = (*each.roots, *places)  # a held value may feed only a load that has been made by now
+        late = ancestors(self.body, roots, kernel.known)
         addressed = bool(each.stores) or any(values[at].op in ADDRESSED for at in late)
-        with tile.step_loop(), tile.in_bounds(addressed), tile.points(each.roots, each.stores) as terms:
+        with tile.step_loop(), tile.in_bounds(addressed), tile.points(roots, each.stores) as terms:
             tile.keep(places, terms)
             for accumulator in accumulators:
                 accumulator.take([terms[arg] for arg in accumulator.value.args], first)
