@@ -113,7 +113,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | Operation | Difference |
 |---|---|
 | Complex multiplication | Each product is rounded. NumPy contracts them on some processors, so last bits, and results that overflow, can differ. |
-| Complex functions | Errors count against the larger part. In a power, they grow with `abs(exponent * log(base))`, as NumPy's do. A zero or an infinity beside a NaN may have the other sign. |
+| Complex functions | Errors count against the larger part. In a power, they grow with `abs(exponent * log(base))`, as NumPy's do, and `log1p` is NumPy's `log(1 + z)`, which loses digits near 0. A zero or an infinity beside a NaN may have the other sign. |
 | `x ** 0.5`, `np.power(x, 0.5)` | A literal 0.5 is a square root, so `-inf` gives NaN and `-0.0` stays. NumPy does that for arrays under `**`, but not for its scalars, nor in each version's `np.power`. |
 | Float to integer casts | For NaN and values out of range, NumPy's result depends on the processor, and ours may be another. |
 | `maximum`, `minimum`, `fmax`, `fmin` | Between `0.0` and `-0.0`, either may win. |

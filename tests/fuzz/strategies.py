@@ -196,7 +196,7 @@ def _statement(pick, scope, arrays, max_size):
     statement = Statement(None if group == "writes" else f"v{len(scope)}", template.format_map(blanks))
     operands = [np.asarray(eval(name, scope)) for name in blanks.operands]
     is_complex = any(each.dtype.kind == "c" for each in operands)
-    if (family == "real" and is_complex) or _may_be_huge(template, operands, max_size):
+    if (family == "real" and is_complex) or _may_be_huge(template, arrays.values(), max_size):
         return None
     exec(statement.line, scope)
     if statement.target is None:
@@ -213,9 +213,10 @@ def _statement(pick, scope, arrays, max_size):
     return statement._replace(family=family if family in FAMILIES else None)
 
 
-def _may_be_huge(template, operands, max_size):
+def _may_be_huge(template, arrays, max_size):
+    """In another call, a small slice of an array may be all of it."""
     is_quadratic = re.search(r"outer|kron|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
-    return is_quadratic and max(each.size for each in operands) ** 2 > 16 * max_size
+    return is_quadratic and max(each.size for each in arrays) ** 2 > 16 * max_size
 
 
 def _extents(pick, rank, max_size):

@@ -76,3 +76,12 @@ def test_a_computed_index_is_checked_after_a_reduction_of_what_it_picks(device):
         return picked - picked.max()
 
     check(centred, normal(16), device=device, kernels=1, exact=True)
+
+
+def test_taking_from_no_rows_checks_no_index():
+    check(lambda x, i: np.take(x, i, 1), normal(0, 0), np.array([3]))
+
+
+def test_a_complex_infinity_beside_a_nan_has_numpys_powers(device):
+    base = np.array([complex(np.inf, np.nan), complex(np.nan, -np.inf)])
+    check(lambda z, w: abs(z[:, None] ** w), base, np.array([-1.5 + 2j, 1.5 - 1j, -0.5]), device=device)

@@ -58,6 +58,8 @@ def near(reference):
     bound = (COMPLEX_ULPS if reference.is_complex else ULPS) * reference.eps * abs(reference.value)
     if "erfc" in reference.statement.code:  # SciPy's own error grows as its result falls
         return bound * (2 + abs(np.log(abs(reference.value))))
+    if reference.is_complex and "log1p" in reference.statement.code:  # as in NumPy, it is log(1 + z)
+        return bound + ULPS * reference.eps
     return bound
 
 

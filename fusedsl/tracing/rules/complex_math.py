@@ -13,6 +13,24 @@ def _multiply(a: Term, b: Term) -> Term:
     return (a.real * b.real - a.imag * b.imag).plus_imaginary(a.real * b.imag + a.imag * b.real)
 
 
+def _multiply_as_c(a: Term, b: Term) -> Term:
+    """In C, and so in NumPy's powers, an infinite factor gives an infinite product even beside a NaN."""
+
+    def is_infinite(z: Term) -> Term:
+        return z.real.is_infinite() | z.imag.is_infinite()
+
+    def direction(z: Term) -> Term:
+        def of(x: Term) -> Term:
+            size = is_infinite(z).where(x.is_infinite().cast(x.dtype), x.is_nan().where(0, x))
+            return size.apply("copysign", x)
+
+        return of(z.real).plus_imaginary(of(z.imag))
+
+    product = _multiply(a, b)
+    is_lost = product.real.is_nan() & product.imag.is_nan() & (is_infinite(a) | is_infinite(b))
+    return is_lost.where(_scaled(_multiply(direction(a), direction(b)), math.inf), product)
+
+
 def _divide(a: Term, b: Term) -> Term:
     """Smith's method, which divides by the larger part so that nothing overflows on the way."""
     mostly_real = abs(b.real) >= abs(b.imag)
@@ -199,7 +217,7 @@ def _power(z: Term, exponent: Term) -> Term:
         )
         square = _multiply(square, square)
     product = (times < 0).where(_divide(z.like(1), product), product)
-    return _at_zero(z, exponent, is_whole.where(product, _exp(_multiply(exponent, _log(z)))))
+    return _at_zero(z, exponent, is_whole.where(product, _exp(_multiply_as_c(exponent, _log(z)))))
 
 
 def constant_power(z: Term, exponent: float) -> Term:

@@ -212,6 +212,8 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     if index.dtype.kind not in "biu" or mode not in ("raise", "wrap", "clip"):
         raise NotFusable("these indices or this mode are not covered")
     array, axis = (np.ravel(array), 0) if axis is None else (array, axis_of(axis, array.ndim))
+    if array.size == 0:
+        raise NotFusable("whether NumPy checks the indices into an empty array depends on its other axes")
     extent, index = array.shape[axis], index.astype(np.int64)
     if mode == "raise":
         safe = in_bounds(index, extent)
