@@ -118,6 +118,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | Float to integer casts | For NaN and values out of range, NumPy's result depends on the processor, and ours may be another. |
 | `maximum`, `minimum`, `fmax`, `fmin` | Between `0.0` and `-0.0`, either may win. |
 | `searchsorted`, `interp` | On a table that is not sorted, the results mean nothing, and are not NumPy's. |
+| `ufunc.at` | On a read-only array it raises `ValueError`, where some versions of NumPy write all the same. |
 | Gathers, `einsum` | The result is in C order where NumPy may choose another. |
 | Errors that data decide | They are raised when the kernels run, so an error that shapes decide on a later line comes first. |
 """  # noqa: E501
