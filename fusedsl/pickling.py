@@ -70,7 +70,7 @@ class Copy(FusedFunction[..., Any]):
     """An unpickled function. A Dask worker makes one for each task, and must not trace each anew.
 
     So its first calls go to an earlier copy, if that pickles to the same bytes at this very moment and
-    has a trace for them that changes nothing but its arguments.
+    has a trace for them that changes nothing but its arguments, and returns nothing that it captured.
     """
 
     _borrowed_calls = 0
@@ -112,5 +112,6 @@ class Copy(FusedFunction[..., Any]):
 
     def _can_lend(self, args: Any, structure: Structure, leaves: Sequence[Any], inputs: list[Any]) -> bool:
         found = self._known_trace(self._kinds(args, structure, leaves, inputs), leaves, inputs)
-        pieces = found[0].program.pieces if found else ()
-        return bool(found) and all(slot < len(leaves) for piece in pieces for slot, _ in piece.writes)
+        if not found or found[0].returns_captured_array:
+            return False
+        return all(slot < len(leaves) for piece in found[0].program.pieces for slot, _ in piece.writes)

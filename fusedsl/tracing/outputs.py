@@ -47,6 +47,7 @@ class Outputs:
         self._places: dict[Storage, int] = {}
         self._makers: dict[int, Maker] = {}
         self._is_returned = True
+        self.has_captured_array = False  # or a view of one
         self.make = returned = self._maker(result)
         if stored:
             self._is_returned = False
@@ -149,6 +150,7 @@ class Outputs:
 
     def _existing(self, storage: Storage, *, as_given: bool) -> Maker:
         slot = storage.slot
+        self.has_captured_array |= storage not in self._arguments
         if self._can_replay and slot is not None and not storage.exposed:
             if as_given and (storage in self._arguments or storage.origin_slot is not None):
                 return self.original(storage)

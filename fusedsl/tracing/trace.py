@@ -32,6 +32,7 @@ class Trace:
     make_outputs: Maker
     names: list[str]
     kinds: ResultKinds  # of the arguments, whose libraries' streams a call runs on
+    returns_captured_array: bool
 
 
 def keep(
@@ -61,7 +62,8 @@ def keep(
     sizes.line("return True")
     source.require({expr: value for expr, value in guards.items() if expr in varies}, otherwise=SIZES_CHANGED)
     make = _noting_writes(outputs.make, [outputs.original(storage) for storage in session.changed])
-    return Trace(program, watcher.build(), sizes.build(), guards, make, names, kinds)
+    admit, fits = watcher.build(), sizes.build()
+    return Trace(program, admit, fits, guards, make, names, kinds, outputs.has_captured_array)
 
 
 def _guard_overlaps(watcher: Watcher, arrays: list[int], watched: set[int]) -> None:

@@ -96,3 +96,10 @@ def test_copies_change_only_their_own_state():
     first(X * 0)
     second(X)
     np.testing.assert_array_equal([first_total, second_total], [X * 0, X])
+
+
+def test_copies_return_their_own_captured_arrays():
+    table = np.zeros(4)
+    pickled = cloudpickle.dumps((fuse(lambda x: (x + 1, table[1:])), table))
+    for function, own in [pickle.loads(pickled) for _ in range(2)]:
+        assert np.shares_memory(function(X)[1], own)
