@@ -33,7 +33,9 @@ class _Call:
         self.structure = flatten_call(args, kwargs, self.leaves)
         self.inputs = [converted(self.host.adopted(leaf))[0] for leaf in self.leaves]
         reasons = (obstacle(leaf) for leaf in self.inputs if is_dask_array(leaf))
-        self.obstacle = next(reasons, None) or plain.obstacle(self.inputs) or use_of_dask(fused.__wrapped__)
+        self.obstacle = (
+            next(reasons, None) or plain.obstacle(self.inputs) or use_of_dask(fused.__wrapped__, self.leaves)
+        )
 
     def result(self) -> Any:
         """With Deferreds in it, unless it is a Finished."""

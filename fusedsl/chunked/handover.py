@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -140,11 +141,41 @@ def on_dask(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def needs_numpy(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether dask.array lacks this function of NumPy's, or would silently give another answer."""
+    if not isinstance(function, type(np.pad)) or not function.__module__.startswith("numpy"):
+        return False
+    if not hasattr(functools.reduce(_submodule, function.__module__.split(".")[1:], da), function.__name__):
+        return True
+    differs = _DIFFERENCES.get(function)
+    return differs is not None and bool(differs(inspect.signature(function).bind(*args, **kwargs).arguments))
+
+
+def _submodule(module: Any, name: str) -> Any:
+    return getattr(module, name, None)
+
+
+# By NumPy's function, a test of its arguments.
+_DIFFERENCES: dict[Any, Callable[[dict[str, Any]], Any]] = {
+    np.pad: lambda given: given.get("kwargs", {}).get("reflect_type") == "odd",  # Dask ignores it
+    np.percentile: lambda given: given["a"].ndim == 1,  # Dask estimates it
+    np.delete: lambda given: np.asarray(getattr(given["obj"], "_meta", given["obj"])).dtype == bool,
+    np.linalg.svd: lambda given: given.get("full_matrices", True),
+    np.unique: lambda given: (  # Dask counts and finds no NaN
+        given["ar"].dtype.kind in "fcmM"
+        and any(given.get(f"return_{extra}") for extra in ("index", "inverse", "counts"))
+    ),
+    **dict.fromkeys(
+        (np.var, np.std, np.nanvar, np.nanstd), lambda given: np.dtype(given.get("dtype")).kind in "biu"
+    ),
+}
+
+
 def _library(node: Node, call: Call, operands: Sequence[Any]) -> Any:
     application = Application(call)
     function, (args, kwargs) = application.function, application.arguments(operands)
     core = _core_axes(function, args, kwargs) if node.op == "library" else None
-    if core is None and _is_in_dask(function):
+    if core is None and _is_in_dask(function) and not needs_numpy(function, args, kwargs):
         try:
             result = leaves_of(on_dask(function, args, kwargs))[call.position]
         except (NotImplementedError, TypeError, ValueError):  # NumPy's rule has accepted these arguments

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dask
 import numpy as np
 from dask.array.core import handle_out
 
@@ -14,7 +16,7 @@ from fusedsl.caches import Caches
 from fusedsl.chunked import devices, handover, is_dask_array
 from fusedsl.chunked.building import Setting, build, warn_of_host
 from fusedsl.chunked.dataflow import Call, Dataflow
-from fusedsl.errors import FusionError
+from fusedsl.errors import FusionError, FusionWarning
 from fusedsl.graph.dtypes import is_fusable, native
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
@@ -39,6 +41,12 @@ def obstacle(array: Any) -> str | None:
     if not is_fusable(native(array.dtype)):
         return f"a Dask array of type {array.dtype} is not traced"
     return None
+
+
+def _for_dask(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray:
+        return snapshot(leaf)  # it may change before Dask reads it
+    return devices.on_host(leaf) if is_dask_array(leaf) else leaf
 
 
 class Deferring(Running):
@@ -170,11 +178,22 @@ class Deferring(Running):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         device = max((x.device for x in leaves_of((args, kwargs)) if type(x) is Deferred), default="cpu")
         warn_of_host(self.setting, getattr(function, "__name__", "a call"), device)
-        args, kwargs = map_leaves(
-            lambda leaf: devices.on_host(leaf) if is_dask_array(leaf) else leaf, self._built((args, kwargs))
-        )
+        args, kwargs = map_leaves(_for_dask, self._built((args, kwargs)))
+        if handover.needs_numpy(function, args, kwargs):
+            return self._by_numpy(function, args, kwargs)
         result, kind = handover.on_dask(function, args, kwargs), self.setting.kind(device)
         return map_leaves(lambda leaf: devices.off_host(leaf, kind) if is_dask_array(leaf) else leaf, result)
+
+    def _by_numpy(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (name := function.__name__) not in self.warned_about:
+            self.warned_about.add(name)
+            message = (
+                f"dask.array cannot run {name} as NumPy does, so its operands are computed at once, whole"
+            )
+            warnings.warn(message, FusionWarning, stacklevel=2)
+        values = iter(dask.compute(*filter(is_dask_array, leaves_of((args, kwargs)))))
+        args, kwargs = map_leaves(lambda leaf: next(values) if is_dask_array(leaf) else leaf, (args, kwargs))
+        return function(*args, **kwargs)
 
     def delivered(self, tree: Any) -> Any:
         """Arguments that were written get their new graphs too, as after Dask's own `x[...] = y`."""
@@ -231,6 +250,9 @@ class Describing(Deferring, Planning):
         raise NoValues
 
     def measured(self, lazy: Any) -> Deferred:
+        raise NoValues
+
+    def _by_numpy(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NoValues
 
     def _overwrite(self, array: Any, new: Any) -> None:

@@ -12,7 +12,7 @@ from support.compare import assert_same, normal
 from support.lazy import check, computed, nothing_computed
 
 import fusedsl
-from fusedsl import FusionError, fuse
+from fusedsl import FusionError, FusionWarning, fuse
 
 VALUES = normal(12, 6, dtype=np.float64)
 SCALE = 2.0
@@ -255,3 +255,73 @@ def test_the_benchmark_runs_and_checks_its_results():
     script = Path(__file__).parents[2] / "benchmarks" / "chunked.py"
     command = [sys.executable, script, "--scale", "1e-4", "--chunks", "2", "--rounds", "1"]
     assert "| column_statistics | " in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.pad(x, 2, "reflect", reflect_type="odd"),
+        lambda x: np.percentile(x[x > 0], 30),
+        lambda x: np.var((x * 9).astype(int), 0, int),
+        lambda x: np.delete(x, np.array([True, False] * 3), 1),
+        lambda x: np.unique(np.where(x > 1, np.nan, np.round(x)), return_counts=True),
+        lambda x: np.linalg.svd(x)[0],
+        lambda x: np.polyfit(x[0], x[1], 1),
+    ],
+)
+def test_numpy_runs_what_dask_lacks_or_answers_differently(x, function):
+    with nothing_computed():
+        assert not fuse(function).plan(x).complete
+    with pytest.warns(FusionWarning, match="computed at once"):
+        result = fuse(function)(x)
+    assert_same(result, function(VALUES))
+
+
+def test_a_break_keeps_the_values_that_its_numpy_operands_had(x):
+    edges = np.array([-9.0, 0, 9])
+    counts = fuse(lambda x, edges: np.histogram(x, edges)[0])(x, edges)
+    edges[1] = 1
+    assert_same(counts.compute(), np.histogram(VALUES, [-9, 0, 9])[0])
+
+
+class Field:
+    def __init__(self, values):
+        self.values = values
+
+    def weighted(self, by):
+        return self.values * by
+
+    def step(self, by):
+        self.values += self.weighted(by)
+
+
+def test_dask_arrays_are_found_in_attributes_items_and_defaults(x):
+    field, table, by = Field(x), {"fields": [x]}, np.arange(6.0)
+    with nothing_computed():
+        results = [
+            fuse(Field.weighted)(field, by),
+            fuse(field.weighted)(by),
+            fuse(lambda by: field.weighted(by))(by),
+            fuse(lambda by: table["fields"][0] * by)(by),
+            fuse(lambda by, *, values=x: values * by)(by),
+        ]
+        fuse(Field.step)(field, 2.0)
+    assert_same(list(dask.compute(*results)), [VALUES * by] * 5)
+    assert_same(field.values.compute(), VALUES + VALUES * 2)
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+
+class Sized:
+    def __len__(self):
+        return 1
+
+
+@pytest.mark.parametrize(("kind", "segment"), [(Slotted, "pointwise"), (Sized, "fallback")])
+def test_dask_arrays_in_less_plain_objects(x, kind, segment):
+    holder, by, fused = kind(), np.arange(6.0), fuse(Field.weighted)
+    holder.values = x
+    assert [each.kind for each in fused.plan(holder, by).segments] == [segment]
+    assert_same(fused(holder, by).compute(), VALUES * by)

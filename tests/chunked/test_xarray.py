@@ -1,5 +1,6 @@
 """Fused functions under `apply_ufunc`, and given DataArrays directly."""
 
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
@@ -74,3 +75,11 @@ def test_a_data_array_gets_what_the_plain_function_gives(data, chunks):
     with nothing_computed():
         got = fuse(anomaly)(data)
     xr.testing.assert_identical(got, anomaly(data))
+
+
+def test_a_captured_data_array_does_not_stop_fusion():
+    weights = xr.DataArray(np.arange(3.0))
+    x = da.ones((4, 3), chunks=(2, 3))
+    fused = fuse(lambda x: x * weights.mean().item() + 1)
+    assert [segment.kind for segment in fused.plan(x).segments] == ["pointwise"]
+    np.testing.assert_array_equal(fused(x).compute(), np.full((4, 3), 2.0))
