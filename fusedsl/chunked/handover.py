@@ -138,7 +138,10 @@ class Application:
 def on_dask(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if function is methods.astype:  # Dask's method takes no order
         return args[0].astype(args[1] if len(args) > 1 else kwargs["dtype"])
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    if function is np.bincount:  # Dask takes `minlength` for the length, which the values may exceed
+        return result.map_blocks(np.asarray, chunks=((math.nan,),), meta=result._meta)
+    return result
 
 
 def needs_numpy(function: Any, args: Any, kwargs: Any) -> bool:

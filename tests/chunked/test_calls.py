@@ -277,6 +277,14 @@ def test_numpy_runs_what_dask_lacks_or_answers_differently(x, function):
     assert_same(result, function(VALUES))
 
 
+def test_counts_may_be_longer_than_their_least_length(x):
+    def shares(x):
+        counts = np.bincount((abs(x) * 4).astype(int).ravel(), minlength=2)
+        return counts / counts.size
+
+    assert_same(fuse(shares)(x).compute(), shares(VALUES))
+
+
 def test_a_break_keeps_the_values_that_its_numpy_operands_had(x):
     edges = np.array([-9.0, 0, 9])
     counts = fuse(lambda x, edges: np.histogram(x, edges)[0])(x, edges)

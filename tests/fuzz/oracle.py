@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from fuzz.cases import NAMES, arguments_of
-from fuzz.tolerances import wrong_elements
+from fuzz.tolerances import is_inexact, wrong_elements
 from numpy_api.samples import mismatches
 from support.compare import fetched, placed
 
@@ -117,9 +117,13 @@ def _may_view_what_numpy_copies(case, call, device):
     with contextlib.suppress(*ERRORS):
         ours = _all_values(case, call, device)
         for statement in case.statements:
+            arrays = [each for each in scope.values() if isinstance(each, np.ndarray)]
             exec(statement.line, scope)
-            is_new = re.search(r"concatenate|stack|block|append|einsum|\[.*(cumsum|arange)", statement.code)
-            if statement.target and is_new and not scope[statement.target].flags.c_contiguous:
+            result = np.asarray(scope.get(statement.target))
+            is_new = not any(np.may_share_memory(result, each) for each in arrays)
+            # These have no order that all the inputs agree on.
+            is_open = re.search(r"concatenate|stack|block|append|einsum|\[.*(cumsum|arange)", statement.code)
+            if is_new and not result.flags.c_contiguous and (is_open or any(0 in x.strides for x in arrays)):
                 return is_c_contiguous(ours[statement.target])
     return False
 
@@ -137,6 +141,8 @@ def _errors_under_numpy(case, scope):
 
 def _judge_and_adopt(statement, scope, got):
     want = scope[statement.target]
+    if not is_inexact(want.dtype):  # a branch has gone the other way in this call
+        return _require_same(statement.line, got, np.asarray(want))
     _require_like(statement.line, got, want)
     _require_none(
         wrong_elements(statement, scope, got, np.asarray(want)), statement.line, got, np.asarray(want)
