@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from fusedsl.chunked.recipe import Cooked, Recipe, Task, cooked, in_chunk, only_
 from fusedsl.chunked.stages import Grid, Part, Partition, Stage
 from fusedsl.chunked.states import Reduction, Tree
 from fusedsl.chunked.writing import Writer
-from fusedsl.errors import FusionError, FusionWarning
+from fusedsl.errors import FusionError, warn_once
 from fusedsl.graph.node import Node
 from fusedsl.graph.trees import leaves_of
 from fusedsl.graph.views import Order
@@ -243,10 +242,9 @@ class _Builder:
 
 
 def warn_of_host(setting: Setting, name: str, device: str) -> None:
-    if setting.kind(device) == "fusedsl" and setting.segments is None and name not in setting.warned_about:
-        setting.warned_about.add(name)
+    if setting.kind(device) == "fusedsl" and setting.segments is None:
         message = f"dask.array cannot run {name} on DeviceArrays, so its chunks go by way of the host"
-        warnings.warn(message, FusionWarning, stacklevel=2)
+        warn_once(name, setting.warned_about, message)
 
 
 def _pick(results: Any, at: int) -> Any:

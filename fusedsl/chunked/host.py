@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from fusedsl.caches import Caches
 from fusedsl.chunked import devices, handover, is_dask_array
 from fusedsl.chunked.building import Setting, build, warn_of_host
 from fusedsl.chunked.dataflow import Call, Dataflow
-from fusedsl.errors import FusionError, FusionWarning
+from fusedsl.errors import FusionError, warn_once
 from fusedsl.graph.dtypes import is_fusable, native
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
@@ -185,12 +184,9 @@ class Deferring(Running):
         return map_leaves(lambda leaf: devices.off_host(leaf, kind) if is_dask_array(leaf) else leaf, result)
 
     def _by_numpy(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if (name := function.__name__) not in self.warned_about:
-            self.warned_about.add(name)
-            message = (
-                f"dask.array cannot run {name} as NumPy does, so its operands are computed at once, whole"
-            )
-            warnings.warn(message, FusionWarning, stacklevel=2)
+        name = function.__name__
+        message = f"dask.array cannot run {name} as NumPy does, so its operands are computed at once, whole"
+        warn_once(name, self.warned_about, message)
         values = iter(dask.compute(*filter(is_dask_array, leaves_of((args, kwargs)))))
         args, kwargs = map_leaves(lambda leaf: next(values) if is_dask_array(leaf) else leaf, (args, kwargs))
         return function(*args, **kwargs)

@@ -7,12 +7,11 @@ import os
 import re
 import stat
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fusedsl.errors import FusionWarning
+from fusedsl.errors import warn_once
 
 MAX_BYTES = 512 << 20
 
@@ -68,14 +67,11 @@ def write(key: str, payload: bytes) -> None:
                 written = 0
             _written_since_pruning[path] = written
     except OSError as error:
-        if path not in _warned_about:
-            _warned_about.add(path)
-            warnings.warn(
-                f"compiled kernels cannot be kept in {path} ({error.strerror or error}), so each process "
-                "compiles its own. Set FUSEDSL_CACHE_DIR to a folder that only you can write.",
-                FusionWarning,
-                stacklevel=2,
-            )
+        message = (
+            f"compiled kernels cannot be kept in {path} ({error.strerror or error}), so each process "
+            "compiles its own. Set FUSEDSL_CACHE_DIR to a folder that only you can write."
+        )
+        warn_once(path, _warned_about, message)
 
 
 def sizes() -> list[int]:

@@ -13,12 +13,11 @@ import math
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fusedsl.errors import FusionWarning
+from fusedsl.errors import warn_once
 from fusedsl.runtime.backend import Schedule
 from fusedsl.runtime.executor import Scheduled
 from fusedsl.schedule.rounding import next_power_of_two
@@ -147,6 +146,4 @@ def _create(path: Path, text: str) -> None:
 
 
 def _warn(about: Path, message: str) -> None:
-    if about not in _warned_about:
-        _warned_about.add(about)
-        warnings.warn(message, FusionWarning, stacklevel=2)
+    warn_once(about, _warned_about, message)

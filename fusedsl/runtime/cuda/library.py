@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.errors import FusionWarning
+from fusedsl.errors import warn_once
 from fusedsl.graph.trees import map_leaves
 from fusedsl.runtime.cuda import matmul
 from fusedsl.runtime.cuda.array import DeviceArray, upload
@@ -49,7 +48,9 @@ def call_library(
             left, right = (a if isinstance(a, DeviceArray) else upload(gpu, a) for a in operands)
             return matmul.product(function, left, right)
     result = _through_host(function, args, kwargs, gpu)
-    _warn_once(name, device, warned_about)
+    advice = "CuPy cannot run this call" if _module("cupy") else "installing CuPy may avoid that"
+    message = f"{name} is not fused, so its arrays went from {device} to the host and back; {advice}"
+    warn_once(name, warned_about, message)
     return result
 
 
@@ -65,14 +66,6 @@ def _through_host(
 
     result = function(*map_leaves(fetch, tuple(args)), **map_leaves(fetch, dict(kwargs)))
     return map_leaves(lambda leaf: _on_device(leaf, gpu), result)
-
-
-def _warn_once(name: str, device: str, warned_about: set[str]) -> None:
-    if name not in warned_about:
-        warned_about.add(name)
-        advice = "CuPy cannot run this call" if _module("cupy") else "installing CuPy may avoid that"
-        message = f"{name} is not fused, so its arrays went from {device} to the host and back; {advice}"
-        warnings.warn(message, FusionWarning, stacklevel=3)
 
 
 def _through_cupy(twin: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu) -> Any:
