@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import fusedsl
-from fusedsl.runtime.executor import Template
+from fusedsl.driver.executor import Template
 
 WARM_START = """
 import time, numpy as np

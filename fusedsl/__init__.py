@@ -1,13 +1,18 @@
 """Fuse ordinary NumPy functions into GPU and CPU kernels."""
 
+from fusedsl import moved as _moved
+from fusedsl.api import device_methods as _device_methods  # noqa: F401
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
 from fusedsl.exploring.search import explore
 from fusedsl.function import fuse
 from fusedsl.runtime.arrays import spec
-from fusedsl.runtime.cuda.array import DeviceArray, to_device
+from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.cuda.foreign import to_device
 from fusedsl.runtime.cuda.streams import stream
 from fusedsl.runtime.pools import empty_pools
 from fusedsl.tracing.cut import cut
+
+_moved.forward_old_names()
 
 __version__ = "0.1.0"
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import fusedsl
+from fusedsl.backends.cuda.backend import properties_of
 from fusedsl.runtime import disk_cache
 from fusedsl.runtime.cpu import compiler, limits
 from fusedsl.runtime.cuda import driver
-from fusedsl.runtime.cuda.backend import properties_of
 from fusedsl.tuning import winners
 
 _PACKAGES = """

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from fusedsl.driver.executor import Executable, Runner
 from fusedsl.graph.program import Program
-from fusedsl.graph.symbolic import exact_key
-from fusedsl.runtime.backend import CompileCounts
-from fusedsl.runtime.executor import Executable, Runner
-from fusedsl.schedule.controls import Controls
+from fusedsl.runtime.launching import CompileCounts
+from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.shortcuts import Shortcut, no_shortcut
+from fusedsl.support.keys import exact_key
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.trace import Trace
 

@@ -13,15 +13,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 from fusedsl import plain
 from fusedsl.caches import CacheInfo, Caches, Entry
 from fusedsl.chunked.reach import meets_dask_arrays
-from fusedsl.graph.trees import Structure
+from fusedsl.driver.executor import Executable
 from fusedsl.hosts import NoValues, Planning, Running
 from fusedsl.misses import explain_miss
 from fusedsl.options import Options, OptionValues
 from fusedsl.plan import Plan
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.cuda.array import DeviceArray
-from fusedsl.runtime.executor import Executable
 from fusedsl.shortcuts import MISS, shortcut_to
+from fusedsl.support.trees import Structure
 from fusedsl.tracing.arguments import converted, flatten_call, trace_key
 from fusedsl.tracing.body import Finished, run_body
 from fusedsl.tracing.purity import Inlined

@@ -8,16 +8,16 @@ from contextvars import ContextVar
 from typing import Any
 
 from fusedsl.caches import Caches, Entry
+from fusedsl.driver.executor import Executable, Measured, Runner, Scheduled
+from fusedsl.driver.staging import staged, staging_for
 from fusedsl.errors import FusionError
 from fusedsl.graph.program import Program
 from fusedsl.options import Options
 from fusedsl.plan import Segment, segment_of_break, segments_of
 from fusedsl.runtime.arrays import Spec, signature_of
 from fusedsl.runtime.deferred import Deferrer
-from fusedsl.runtime.executor import Executable, Measured, Runner, Scheduled
 from fusedsl.runtime.kinds import with_streams_of
-from fusedsl.runtime.staging import staged, staging_for
-from fusedsl.schedule.steps import LibraryStep
+from fusedsl.schedule.fusion.steps import LibraryStep
 from fusedsl.tracing.session import Break
 from fusedsl.tracing.trace import Trace
 from fusedsl.tuning.autotune import tuning_runner, with_winners

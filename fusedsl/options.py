@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from fusedsl.schedule.controls import Controls
+from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.tracing.rules import name_of, ufuncs
 from fusedsl.tracing.rules.table import RULES
 

@@ -13,8 +13,8 @@ from types import FunctionType
 from typing import Any
 
 from fusedsl.function import FusedFunction
-from fusedsl.graph.trees import Structure
 from fusedsl.options import OptionValues
+from fusedsl.support.trees import Structure
 
 MAX_LENDERS = 64
 MAX_FINGERPRINTED_BYTES = 4 << 20  # past this, tracing again is quicker than comparing

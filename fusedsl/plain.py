@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.backends import backend_for
 from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import is_fusable
-from fusedsl.graph.trees import map_leaves
 from fusedsl.plan import Plan, Segment
 from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input, is_traceable
-from fusedsl.runtime.backend import backend_for
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import as_result, kind_of, note_writes, result_kinds
 from fusedsl.runtime.kinds.kind import Kind
+from fusedsl.support.trees import map_leaves
 from fusedsl.tracing.arguments import converted, flatten_call
 from fusedsl.tracing.numbers import SymbolicNumber, is_number
 from fusedsl.tracing.proxy import is_proxy

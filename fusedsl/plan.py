@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fusedsl.backends.interface import Kernel, Schedule
+from fusedsl.driver.executor import Scheduled, Template
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Operation
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import ARRAY_TYPES, Spec
-from fusedsl.runtime.backend import Kernel, Schedule
-from fusedsl.runtime.executor import Scheduled, Template
-from fusedsl.schedule.segment import Reason
-from fusedsl.schedule.steps import KernelStep, LibraryStep
+from fusedsl.schedule.fusion.segment import Reason
+from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep
 from fusedsl.tracing.session import Break
 
 _MAX_OPS_SHOWN = 12

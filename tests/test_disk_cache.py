@@ -16,7 +16,7 @@ from support.compare import check, normal
 from fusedsl import fuse
 from fusedsl.errors import FusionWarning
 from fusedsl.runtime import disk_cache, kernel_cache
-from fusedsl.runtime.backend import CompileCounts
+from fusedsl.runtime.launching import CompileCounts
 
 
 @pytest.fixture(autouse=True)
@@ -230,7 +230,7 @@ def test_an_interrupted_compile_leaves_the_cache_working():
 
 FORKS_AND_FILLS = """
 import os, threading
-from fusedsl.runtime.backend import CompileCounts
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.runtime.kernel_cache import compiled
 
 building, may_finish = threading.Event(), threading.Event()

@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 from dask.layers import ArraySliceDep
 
+from fusedsl.backends.library import call_on
 from fusedsl.chunked import chunking, devices, handover, is_dask_array
 from fusedsl.chunked.dataflow import Dataflow
 from fusedsl.chunked.recipe import Cooked, Recipe, Task, cooked, in_chunk, only_block
@@ -19,13 +20,12 @@ from fusedsl.chunked.states import Reduction, Tree
 from fusedsl.chunked.writing import Writer
 from fusedsl.errors import FusionError, warn_once
 from fusedsl.graph.node import Node
-from fusedsl.graph.trees import leaves_of
 from fusedsl.graph.views import Order
 from fusedsl.hosts import Planning
 from fusedsl.options import Options
 from fusedsl.plan import Segment
 from fusedsl.runtime.arrays import spec
-from fusedsl.runtime.library import call_on
+from fusedsl.support.trees import leaves_of
 
 STATES_IN_A_MERGE = 8
 

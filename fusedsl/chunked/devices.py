@@ -11,8 +11,8 @@ from dask.array.dispatch import concatenate_lookup
 
 from fusedsl.function import fuse
 from fusedsl.graph.dtypes import DType
-from fusedsl.runtime.cuda.array import DeviceArray, to_device
-from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
+from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array, to_device
 
 concatenate_lookup.register(DeviceArray, fuse(lambda arrays, axis=0: np.concatenate(arrays, axis)))
 

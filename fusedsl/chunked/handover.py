@@ -16,7 +16,7 @@ from dask.array.reductions import cumreduction
 from fusedsl.chunked.dataflow import Call
 from fusedsl.chunked.recipe import only_block
 from fusedsl.graph.node import Node
-from fusedsl.graph.trees import leaves_of, unflatten
+from fusedsl.support.trees import leaves_of, unflatten
 from fusedsl.tracing import methods
 
 LARGEST_TABLE = 1 << 20  # elements that each task may get whole, to look values up in them

@@ -21,12 +21,12 @@ from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
 from fusedsl.graph.program import Piece, Program
 from fusedsl.graph.symbolic import in_order
-from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.hosts import NoValues, Planning, Running
 from fusedsl.options import Options
 from fusedsl.plan import Segment, segment_of_break
 from fusedsl.runtime.arrays import snapshot
 from fusedsl.runtime.deferred import Deferred
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing.session import Break
 from fusedsl.tuning.trials import private_copy
 

@@ -12,7 +12,7 @@ from fusedsl.chunked.chunking import Axes, Chunks, Links, Preference
 from fusedsl.chunked.dataflow import Call, Dataflow
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.primitives import ELEMENTWISE, REDUCTIONS, SCANS
-from fusedsl.schedule.controls import Controls
+from fusedsl.schedule.fusion.controls import Controls
 
 # Instructions per element that we spend to keep a chunk out of Dask's hands, which may spill or send it.
 RECOMPUTE_BUDGET = 256

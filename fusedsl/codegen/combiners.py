@@ -10,7 +10,7 @@ from math import inf
 from typing import Generic, Protocol, TypeVar
 
 from fusedsl.graph.primitives import FLOATS, FOLDS, IDENTITIES, ITEMSIZE, SCANS, SIGNED
-from fusedsl.schedule.nest import Body
+from fusedsl.schedule.loops.nest import Body
 
 V = TypeVar("V")
 

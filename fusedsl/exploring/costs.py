@@ -14,7 +14,7 @@ from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule
 from fusedsl.schedule.cuda.survey import row_axes, varying_accesses
-from fusedsl.schedule.nest import ADDRESSED, LOADS, Nest
+from fusedsl.schedule.loops.nest import ADDRESSED, LOADS, Nest
 
 # Round figures for one multiprocessor of an H100. The model only ranks, so other cards share them.
 BYTES_IN_FLIGHT = 16 * KIB  # bandwidth times latency: with fewer outstanding, memory idles

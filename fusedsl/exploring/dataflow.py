@@ -12,7 +12,7 @@ from typing import Literal
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.program import Program
 from fusedsl.plan import Origin, Segment, short_location
-from fusedsl.schedule.steps import KernelStep, Operand, memories_read
+from fusedsl.schedule.fusion.steps import KernelStep, Operand, memories_read
 
 MAX_BOXES = 20  # of ops in one segment; past this, runs of ops share a box
 MAX_ARRAYS = 8  # that a segment is shown to read, and again to write

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from html import escape
 from typing import Literal
 
+from fusedsl.backends.interface import Kernel
 from fusedsl.exploring.extra import optional
-from fusedsl.runtime.backend import Kernel
 
 MAX_LINES = 400  # of a listing: the HTML is saved with the notebook
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fusedsl.backends.interface import Schedule
+from fusedsl.driver.executor import Scheduled
 from fusedsl.exploring import markup
 from fusedsl.exploring.costs import least_traffic, modelled, operation_count
 from fusedsl.exploring.extra import required
 from fusedsl.plan import Plan
-from fusedsl.runtime.backend import Schedule
-from fusedsl.runtime.executor import Scheduled
 from fusedsl.tuning.trials import Trial
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedsl.runtime.backend import Allocation, CompileCounts, backend_for
-from fusedsl.schedule.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
+from fusedsl.backends import backend_for
+from fusedsl.runtime.launching import Allocation, CompileCounts
+from fusedsl.schedule.loops.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
 from fusedsl.tuning.trials import time_launches
 
 _CHAINS, _LINKS = 8, 8  # independent chains hide the latency of each operation

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusedsl.backends.interface import Schedule
+from fusedsl.driver.executor import Measured, Scheduled
 from fusedsl.exploring.extra import optional
 from fusedsl.function import fuse
-from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.hosts import plan_observer
 from fusedsl.runtime.arrays import Spec
-from fusedsl.runtime.backend import CompileCounts, Schedule
-from fusedsl.runtime.executor import Measured, Scheduled
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.runtime.strides import offset_bounds
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tuning.trials import Trial, intercepted, private_copy, run_trials
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fusedsl.graph.symbolic import Expr, Shape, Size, call, exact_key, in_order
+from fusedsl.graph.symbolic import Expr, Shape, Size, call, in_order
+from fusedsl.support.keys import exact_key
 
 
 class Facts:

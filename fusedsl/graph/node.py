@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.symbolic import Shape
-from fusedsl.graph.trees import Structure
+from fusedsl.support.trees import Structure
 
 VIEWS = ("view", "reshape")
 MOVES = (*VIEWS, "copy", "update", "concatenate", "gather")

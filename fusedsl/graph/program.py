@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
-from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.node import Graph, LibraryCall, Node
-from fusedsl.graph.symbolic import Shape, exact_key
+from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import Order
+from fusedsl.support.keys import exact_key
+from fusedsl.support.lazy import cached_property
 
 
 class InputArray(NamedTuple):

@@ -12,14 +12,13 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from fusedsl.graph.locks import fork_safe_lock
+from fusedsl.support.keys import Interned, exact_key
+from fusedsl.support.locks import fork_safe_lock
 
 Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
 
 
-class Expr:
+class Expr(Interned):
     """`op` is "given" (input number `attr`), "polynomial", or a function to call on `args`.
 
     The arithmetic operators are for integers. `==` is identity: ask `Facts` about values.
@@ -82,22 +81,6 @@ _serials = itertools.count()
 _serial = operator.attrgetter("serial")
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _interning = fork_safe_lock()
-
-
-def exact_key(value: Any) -> Hashable:
-    """Tells apart what Python calls equal, such as 0.0 and -0.0, or 1 and True."""
-    kind: type = type(value)
-    if kind is tuple:
-        return tuple(map(exact_key, value))
-    if kind is Expr or kind is int or kind is str:
-        return value  # type: ignore[no-any-return]
-    if kind is float and value == value:
-        return kind, repr(value)
-    if isinstance(value, float | complex | np.generic):
-        # By bits, for print options and subclasses can give two numbers one repr.
-        number = np.asarray(value)
-        return kind, number.dtype.str, number.tobytes()
-    return kind, repr(value) if getattr(value, "shape", None) == () else value
 
 
 def _intern(op: Any, args: tuple[Any, ...], attr: Any = None) -> Expr:

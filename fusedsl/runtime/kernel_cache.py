@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusedsl.graph.locks import fork_safe_lock
 from fusedsl.runtime import disk_cache
-from fusedsl.runtime.backend import CompileCounts
+from fusedsl.runtime.launching import CompileCounts
+from fusedsl.support.locks import fork_safe_lock
 
 MAX_KERNELS = 1024
 
@@ -79,9 +79,7 @@ def _read_or_build(
 
 @cache
 def _package_fingerprint() -> str:
-    """Changes with any source file that has a say in the generated code."""
-    package = Path(__file__).parents[1]
-    layers = ("graph", "schedule", "codegen", "runtime")
-    sources = [path.read_bytes() for layer in layers for path in sorted((package / layer).rglob("*.py"))]
+    """Changes with any source file, so that none with a say in the generated code can be missed."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     # A zipped or frozen package has none to read, and must not take another version's kernels for its own.
     return hashlib.sha256(b"".join(sources) or os.urandom(16)).hexdigest()

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.symbolic import exact_key
-from fusedsl.graph.trees import Structure, flatten, is_container
 from fusedsl.runtime.arrays import ARRAY_TYPES, needs_staging, signature_of
 from fusedsl.runtime.cuda.foreign import QUICK_TYPES, as_device_array, is_device_array
 from fusedsl.runtime.kinds import kind_of
+from fusedsl.support.keys import exact_key
+from fusedsl.support.trees import Structure, flatten, is_container
 from fusedsl.tracing import purity
 from fusedsl.tracing.lists import is_long_list
 from fusedsl.tracing.numbers import is_number

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedsl.graph.symbolic import given
-from fusedsl.graph.trees import Structure, children, leaves_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, is_same_array
 from fusedsl.runtime.kinds import note_writes, on_streams_of, result_kinds
+from fusedsl.support.trees import Structure, children, leaves_of
 from fusedsl.tracing import arguments, purity, selections
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.effects import held_by

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.backends import backend_for
+from fusedsl.backends.library import call_on
 from fusedsl.graph.node import Operation
-from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.runtime.arrays import can_be_input, is_traceable, may_overlap
-from fusedsl.runtime.backend import backend_for
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import Kind
-from fusedsl.runtime.library import call_on
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import lazy
 from fusedsl.tracing.arrays import as_array, constant_array, current, read, write
 from fusedsl.tracing.numbers import force

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.cupy_arrays import CUPY
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import breaks, methods, purity
 from fusedsl.tracing.arrays import constant_array, fresh, read
 from fusedsl.tracing.proxy import is_proxy

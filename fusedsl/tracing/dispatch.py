@@ -12,7 +12,7 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
-from fusedsl.graph.trees import leaves_of, map_leaves
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import breaks, lazy, lists, methods, purity, selections
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber

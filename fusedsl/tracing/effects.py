@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from fusedsl.graph.trees import assemble, children, refill, same_items
+from fusedsl.support.trees import assemble, children, refill, same_items
 from fusedsl.tracing import purity
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import is_proxy

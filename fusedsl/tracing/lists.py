@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.trees import map_leaves, same_items
 from fusedsl.runtime.arrays import is_traceable
+from fusedsl.support.trees import map_leaves, same_items
 from fusedsl.tracing.arrays import constant_array, fresh, read
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import MUTATORS

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusedsl.graph.symbolic import Expr, Size, call
-from fusedsl.graph.trees import map_leaves
+from fusedsl.support.trees import map_leaves
 from fusedsl.tracing.session import Session, active
 
 PYTHON_NUMBERS = (int, float, complex)

@@ -13,10 +13,10 @@ from fusedsl.graph.dtypes import is_fusable
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Expr
-from fusedsl.graph.trees import assemble, children, is_container, same_items
 from fusedsl.graph.views import Order
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.runtime.kinds import as_result, kind_of
+from fusedsl.support.trees import assemble, children, is_container, same_items
 from fusedsl.tracing import purity, selections
 from fusedsl.tracing.arrays import constant_array, read
 from fusedsl.tracing.numbers import SymbolicNumber, symbolic

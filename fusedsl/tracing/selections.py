@@ -13,7 +13,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Operation
-from fusedsl.graph.trees import map_leaves
+from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import breaks, methods
 from fusedsl.tracing.arrays import fresh, read
 from fusedsl.tracing.lazy import is_untraced

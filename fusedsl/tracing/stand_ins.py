@@ -9,8 +9,8 @@ import sys
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from fusedsl.graph.trees import map_leaves
 from fusedsl.runtime.kinds import kind_in
+from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import methods, purity
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.proxy import is_proxy

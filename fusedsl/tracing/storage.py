@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedsl.backends import backend_for
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import Coordinate, Order, mapped_strides, reshaped_strides
-from fusedsl.runtime.backend import backend_for
 from fusedsl.runtime.deferred import Deferred
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.trees import leaves_of
+from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import purity
 from fusedsl.tracing.lists import LongList, is_long_list
 from fusedsl.tracing.numbers import SymbolicNumber, is_number, lifted, peek

@@ -11,7 +11,8 @@ import numpy as np
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
 from fusedsl.graph.node import Node
 from fusedsl.graph.primitives import COMPARISONS
-from fusedsl.graph.symbolic import Expr, Shape, call, exact_key
+from fusedsl.graph.symbolic import Expr, Shape, call
+from fusedsl.support.keys import exact_key
 from fusedsl.tracing.numbers import peek, symbolic
 from fusedsl.tracing.session import Session
 

@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.source import Source
-from fusedsl.graph.symbolic import exact_key
-from fusedsl.graph.trees import children, is_container, same_items
 from fusedsl.runtime.arrays import can_be_input, signature_of
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
+from fusedsl.support.keys import exact_key
+from fusedsl.support.trees import children, is_container, same_items
 from fusedsl.tracing import cupy_names, lazy, purity
 from fusedsl.tracing.effects import Effects, cell_contents
 from fusedsl.tracing.guards import Guards

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from fusedsl.backends.interface import Schedule
+from fusedsl.driver.executor import Measured, Runner, Scheduled
 from fusedsl.errors import FusionWarning
-from fusedsl.runtime.backend import CompileCounts, Schedule
-from fusedsl.runtime.executor import Measured, Runner, Scheduled
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.tuning import winners
 from fusedsl.tuning.trials import Trial, intercepted, run_trials
 

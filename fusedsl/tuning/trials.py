@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedsl.runtime.backend import CompileCounts, Launch, Schedule, backend_for
+from fusedsl.backends import backend_for
+from fusedsl.backends.interface import Schedule
+from fusedsl.driver.executor import Measured, Runner, Scheduled
 from fusedsl.runtime.cuda.driver import check, gpu_named
-from fusedsl.runtime.executor import Measured, Runner, Scheduled
+from fusedsl.runtime.launching import CompileCounts, Launch
 from fusedsl.runtime.strides import offset_bounds
-from fusedsl.schedule.nest import Body
+from fusedsl.schedule.loops.nest import Body
 
 # Schedules add in different orders. These bound the difference, as a share of the largest result.
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-11}

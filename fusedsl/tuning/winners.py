@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fusedsl.backends.interface import Schedule
+from fusedsl.driver.executor import Scheduled
 from fusedsl.errors import warn_once
-from fusedsl.runtime.backend import Schedule
-from fusedsl.runtime.executor import Scheduled
-from fusedsl.schedule.rounding import next_power_of_two
+from fusedsl.support.rounding import next_power_of_two
 from fusedsl.tuning.trials import Trial
 
 VERSION = 1

@@ -8,7 +8,8 @@ from support.marks import heavy_on_cuda
 
 import fusedsl
 from fusedsl import fuse
-from fusedsl.runtime.backend import Allocation, backend_for
+from fusedsl.backends import backend_for
+from fusedsl.runtime.launching import Allocation
 
 TOP = 2**31
 

@@ -4,11 +4,11 @@ import numpy as np
 from support.interpreter import interpret
 from support.nests import NestBuilder
 
-from fusedsl.runtime.backend import CompileCounts
-from fusedsl.runtime.cpu.backend import CpuBackend
+from fusedsl.backends.cpu import CpuBackend
 from fusedsl.runtime.cpu.compiler import host_target
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.loops.nest import Nest
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = "+sse4.1,+avx,+avx2,+fma,+f16c"

@@ -11,7 +11,7 @@ import pytest
 from cpu_kernels.cases import CASES
 from cpu_kernels.nests import TARGETS, Sketch, runs_here, sample
 
-from fusedsl.runtime.cpu.backend import CpuBackend
+from fusedsl.backends.cpu import CpuBackend
 from fusedsl.schedule.cpu.schedules import LoopSchedule, TransposeSchedule
 
 

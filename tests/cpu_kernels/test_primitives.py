@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from cpu_kernels.nests import TARGETS, Sketch, runs_here
 
+from fusedsl.backends.cpu import CpuBackend
 from fusedsl.codegen.cpu.elementary import FUNCTIONS
 from fusedsl.graph.primitives import BITS, COMPUTED, ELEMENTWISE, FLOATS, INTEGERS, ITEMSIZE
-from fusedsl.runtime.cpu.backend import CpuBackend
 from fusedsl.runtime.cpu.compiler import host_target
 from fusedsl.schedule.cpu.schedules import LoopSchedule
 

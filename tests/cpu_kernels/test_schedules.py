@@ -10,7 +10,7 @@ import pytest
 from cpu_kernels.cases import CASES
 from cpu_kernels.nests import TARGETS, Sketch, sample
 
-from fusedsl.runtime.cpu.backend import CpuBackend
+from fusedsl.backends.cpu import CpuBackend
 from fusedsl.schedule.cpu.program import bind_sizes
 from fusedsl.schedule.cpu.schedules import LoopSchedule, TransposeSchedule
 

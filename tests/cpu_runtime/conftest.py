@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusedsl.runtime.backend import Allocation, CompileCounts
 from fusedsl.runtime.cpu.launch import bind
+from fusedsl.runtime.launching import Allocation, CompileCounts
 
 
 def phase(name, body):

@@ -9,9 +9,9 @@ import pytest
 
 from fusedsl.codegen.cpu.support.entry import runtime_ir
 from fusedsl.runtime import kernel_cache
-from fusedsl.runtime.backend import Allocation, CompileCounts
 from fusedsl.runtime.cpu import compiler
 from fusedsl.runtime.cpu.launch import bind
+from fusedsl.runtime.launching import Allocation, CompileCounts
 from fusedsl.schedule.cpu.target import CpuTarget
 
 

@@ -6,9 +6,10 @@ import pickle
 import numpy as np
 import pytest
 
+from fusedsl.backends import backend_for
 from fusedsl.codegen.cpu.support.entry import POOLED_BYTES
-from fusedsl.runtime.backend import Allocation, backend_for
 from fusedsl.runtime.cpu import native, pool
+from fusedsl.runtime.launching import Allocation
 
 MEGABYTE = 1 << 20
 

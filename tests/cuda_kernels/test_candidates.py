@@ -10,7 +10,7 @@ from support.cuda_nests import check
 from fusedsl.codegen.cuda import launches
 from fusedsl.schedule.cuda import candidates, choose, refusal
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.loops.nest import Nest
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,7 +13,7 @@ from fusedsl.codegen.cuda.layout import magic_numbers
 from fusedsl.schedule.cuda import choose, refusal
 from fusedsl.schedule.cuda.device import nominal_device
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, TransposeSchedule
-from fusedsl.schedule.nest import Access, Nest
+from fusedsl.schedule.loops.nest import Access, Nest
 
 H100 = nominal_device()
 

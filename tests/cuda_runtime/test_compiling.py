@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import fusedsl
+from fusedsl.backends.cuda import backend
 from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence, Parameter
 from fusedsl.codegen.cuda.matmul_kernel import Tiling, tiled_launch
-from fusedsl.runtime.backend import CompileCounts
-from fusedsl.runtime.cuda import backend
 from fusedsl.runtime.cuda.kernel import CudaKernel, occupancy
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cuda.device import nominal_device
 
 pytest.importorskip("numba_cuda")

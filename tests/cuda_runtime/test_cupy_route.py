@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fusedsl import to_device
+from fusedsl.backends.cuda import library
 from fusedsl.errors import FusionWarning
-from fusedsl.runtime.cuda import library
 from fusedsl.runtime.cuda.foreign import as_device_array
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fusedsl.errors.FusionWarning")]

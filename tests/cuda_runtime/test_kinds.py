@@ -12,7 +12,7 @@ from support import cupy_stand_in
 
 import fusedsl
 from fusedsl import DeviceArray, fuse
-from fusedsl.runtime.cuda import library
+from fusedsl.backends.cuda import library
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fusedsl import DeviceArray, to_device
+from fusedsl.backends.cuda import library, matmul
+from fusedsl.backends.cuda.library import call_library
 from fusedsl.errors import FusionWarning
-from fusedsl.runtime.cuda import library, matmul
-from fusedsl.runtime.cuda.library import call_library
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fusedsl.errors.FusionWarning")]
 

@@ -3,8 +3,9 @@ import pytest
 
 import fusedsl
 from fusedsl import fuse, to_device
-from fusedsl.runtime.backend import Allocation, backend_for
+from fusedsl.backends import backend_for
 from fusedsl.runtime.cuda.pool import block_size, pool_of
+from fusedsl.runtime.launching import Allocation
 
 
 def allocate(nbytes):

@@ -8,8 +8,8 @@ from llvmlite import ir
 
 from fusedsl.codegen.cpu.elementary import emit
 from fusedsl.graph.primitives import ELEMENTWISE
-from fusedsl.runtime.backend import Allocation, CompileCounts
 from fusedsl.runtime.cpu.launch import bind
+from fusedsl.runtime.launching import Allocation, CompileCounts
 
 INDEX = ir.IntType(64)
 REALS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}

@@ -17,7 +17,7 @@ from numpy_api.samples import mismatches
 from support.compare import fetched, placed
 
 import fusedsl
-from fusedsl.runtime.backend import backend_for
+from fusedsl.backends import backend_for
 from fusedsl.runtime.strides import is_c_contiguous
 
 ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)

@@ -12,7 +12,7 @@ import numpy as np
 from support.compare import assert_same, fetched, normal, placed
 
 import fusedsl
-from fusedsl.graph.trees import leaves_of
+from fusedsl.support.trees import leaves_of
 
 
 def variables(dtype=np.float64, order="C", rows=4, columns=6):

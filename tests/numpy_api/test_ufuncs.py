@@ -9,7 +9,7 @@ from numpy_api.samples import ALL_TYPES, BFLOAT16, COMPLEX, awkward, mismatches,
 from support.compare import fetched, normal, placed
 
 import fusedsl
-from fusedsl.graph.trees import leaves_of
+from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.rules import real_math, ufuncs
 
 UFUNCS = [getattr(scipy.special if n in real_math.SCIPY_NAMES else np, n, None) for n in sorted(ufuncs.NAMES)]

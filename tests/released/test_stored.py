@@ -12,7 +12,7 @@ import pytest
 from support.compare import assert_same, normal
 
 import fusedsl
-from fusedsl.runtime.backend import backend_for
+from fusedsl.backends import backend_for
 from fusedsl.schedule.cpu.target import CpuTarget
 from released import functions
 

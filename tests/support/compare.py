@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 import fusedsl
-from fusedsl.graph.trees import leaves_of, map_leaves
+from fusedsl.support.trees import leaves_of, map_leaves
 
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
 
@@ -43,7 +43,7 @@ def _host_view(memory, like, offset):
 
 
 def _device_view(memory, like, offset):
-    from fusedsl.runtime.backend import backend_for
+    from fusedsl.backends import backend_for
 
     view = backend_for(memory.device).view(memory, like.shape, like.strides, offset, like.dtype)
     view.writeable = like.flags.writeable

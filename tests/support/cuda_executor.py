@@ -1,4 +1,4 @@
-"""Runs generated CUDA source: in Python on the twin of the primitives, or on a device.
+"""Runs generated CUDA source: in Python on the simulator, or on a device.
 
 In Python each CUDA thread is a generator that yields at barriers and shuffles. Warps run one after
 another between barriers, in an order that changes, so a missing barrier gives a wrong result.
@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from fusedsl.codegen.cuda import launches, twin
-from fusedsl.runtime.backend import CompileCounts
+from fusedsl.codegen.cuda import launches, simulator
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cuda.device import nominal_device
 from support.interpreter import span_of
 
@@ -28,7 +28,7 @@ SOURCE_LANE = {
 class Yielding(ast.NodeTransformer):
     def visit_ImportFrom(self, node):
         assert node.module == "fusedsl.codegen.cuda.primitives"
-        return ast.ImportFrom(twin.__name__, node.names, 0)
+        return ast.ImportFrom(simulator.__name__, node.names, 0)
 
     def visit_FunctionDef(self, node):
         self.generic_visit(node)
@@ -71,7 +71,7 @@ def run_launch(launch, arguments):
 
     def shared_memory(dtype, offset):
         memory = state["shared"][offset:]
-        return twin.Pointer(memory[: len(memory) - len(memory) % dtype.dtype.itemsize].view(dtype.dtype))
+        return simulator.Pointer(memory[: len(memory) - len(memory) % dtype.dtype.itemsize].view(dtype.dtype))
 
     namespace.update(
         thread_index=lambda: state["thread"],
@@ -92,10 +92,10 @@ def run_launch(launch, arguments):
 def arguments_of(launch, arrays, scratch, scalars):
     def argument(kind, dtype, value):
         if kind == "scratch":
-            return twin.Pointer(scratch[value])
+            return simulator.Pointer(scratch[value])
         if kind == "buffer":
             span, first = span_of(arrays[value])
-            return twin.Pointer(span.view(dtype), first // np.dtype(dtype).itemsize)
+            return simulator.Pointer(span.view(dtype), first // np.dtype(dtype).itemsize)
         number = np.dtype(dtype).type(scalars[value] if kind == "scalar" else value)
         is_multiplier = kind == "size" and dtype.startswith("u")
         return number if "float" in dtype or is_multiplier else int(number)
@@ -114,7 +114,7 @@ def run_in_python(nest, schedule, arrays, scalars, run_launch=run_launch):
 
 
 def run_on_device(nest, schedule, arrays, scalars):
-    from fusedsl.runtime.cuda.backend import CudaBackend
+    from fusedsl.backends.cuda.backend import CudaBackend
 
     backend = CudaBackend(0)
     backend.properties = replace(backend.properties, multiprocessors=SMALL_DEVICE.multiprocessors)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
-from fusedsl.schedule.nest import LOADS
+from fusedsl.schedule.loops.nest import LOADS
 
 FOLDS = {
     "sum": np.add,

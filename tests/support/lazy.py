@@ -9,7 +9,7 @@ import numpy as np
 from dask.callbacks import Callback
 
 import fusedsl
-from fusedsl.graph.trees import leaves_of, map_leaves
+from fusedsl.support.trees import leaves_of, map_leaves
 from support.compare import assert_same, fetched
 
 

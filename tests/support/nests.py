@@ -4,7 +4,7 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
 from fusedsl.graph.primitives import COMPARISONS
-from fusedsl.schedule.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
+from fusedsl.schedule.loops.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
 
 
 class NestBuilder:

@@ -9,7 +9,7 @@ from fusedsl.codegen.combiners import combiner_for
 from fusedsl.codegen.cpu.arithmetic import Arithmetic
 from fusedsl.codegen.cpu.vectors import Vector
 from fusedsl.graph.primitives import FLOATS
-from fusedsl.schedule.nest import Body
+from fusedsl.schedule.loops.nest import Body
 
 State = tuple[Vector, ...]
 

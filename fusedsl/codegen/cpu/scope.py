@@ -11,7 +11,7 @@ from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import I32, Size
 from fusedsl.codegen.cpu.vectors import Vector
 from fusedsl.schedule.cpu.layout import axis_set, dependencies
-from fusedsl.schedule.nest import LOADS, Store, Value
+from fusedsl.schedule.loops.nest import LOADS, Store, Value
 
 
 @dataclass

@@ -8,7 +8,7 @@ from fusedsl.codegen.cuda.layout import SHARED, Label, Layout
 from fusedsl.codegen.cuda.printer import Printer
 from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, literal, storage_type
 from fusedsl.schedule.cuda.facts import facts_of
-from fusedsl.schedule.nest import Body
+from fusedsl.schedule.loops.nest import Body
 
 _FIXED_SIZES = ("rows", "row_length", "row_blocks", "parts", "span", "cache_slots", "part_stride")
 

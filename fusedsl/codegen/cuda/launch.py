@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from fusedsl.graph.lazy import cached_property
+from fusedsl.support.lazy import cached_property
 
 
 class Parameter(NamedTuple):

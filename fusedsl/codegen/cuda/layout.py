@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.survey import Axes, vector_limit
-from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.loops.nest import Nest
 
 # Loop counters may run a tile past their end, and must still fit.
 MAX_NARROW_INDEX = (1 << 31) - (1 << 20)

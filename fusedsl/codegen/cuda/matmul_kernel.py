@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedsl.codegen.cuda.launch import KernelLaunch, Parameter
-from fusedsl.schedule.rounding import ceil_div
+from fusedsl.support.rounding import ceil_div
 
 _THREADS = 256  # 16 by 16, each with a square of the block's tile of the result
 _DEPTH = 16  # of the operands' tiles along the summed axis

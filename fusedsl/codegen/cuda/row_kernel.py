@@ -14,7 +14,7 @@ from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.passes import Pass
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import exchange_bytes
-from fusedsl.schedule.nest import ADDRESSED, ancestors
+from fusedsl.schedule.loops.nest import ADDRESSED, ancestors
 
 
 class RowKernel:

@@ -13,7 +13,7 @@ from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.codegen.cuda.walk import Walk
 from fusedsl.schedule.cuda.device import WARP
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.nest import ancestors
+from fusedsl.schedule.loops.nest import ancestors
 
 
 class Scan:

@@ -17,8 +17,8 @@ from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.rows import column_blocks, merge_schedule, part_span
 from fusedsl.schedule.cuda.schedules import CudaSchedule, PointwiseSchedule, RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, row_axes, varying_accesses
-from fusedsl.schedule.nest import Access, Geometry, Nest
-from fusedsl.schedule.rounding import ceil_div, round_up
+from fusedsl.schedule.loops.nest import Access, Geometry, Nest
+from fusedsl.support.rounding import ceil_div, round_up
 
 
 def launches(nest: Nest, schedule: CudaSchedule, device: DeviceProperties) -> LaunchSequence:

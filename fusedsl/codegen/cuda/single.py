@@ -22,8 +22,8 @@ from fusedsl.schedule.cuda.rows import sure_steps
 from fusedsl.schedule.cuda.schedules import RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.shared_memory import cache_slots, cached_loads, exchange_bytes
 from fusedsl.schedule.cuda.survey import Axes
-from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
-from fusedsl.schedule.rounding import ceil_div
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Nest
+from fusedsl.support.rounding import ceil_div
 
 # Where each buffer of a body comes from.
 Sources = Sequence[tuple[Literal["buffer", "scratch"], int]]

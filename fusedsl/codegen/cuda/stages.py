@@ -21,7 +21,7 @@ from fusedsl.graph.primitives import SCANS
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import Rewriter, per_body
 from fusedsl.schedule.cuda.shared_memory import state_dtypes
-from fusedsl.schedule.nest import Body, Buffer, Store, Value, ancestors
+from fusedsl.schedule.loops.nest import Body, Buffer, Store, Value, ancestors
 
 
 class Scratch(NamedTuple):

@@ -11,7 +11,7 @@ from fusedsl.codegen.cuda.printer import Term
 from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, Spelling, storage_type
 from fusedsl.graph.primitives import ITEMSIZE, SCANS
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES
-from fusedsl.schedule.nest import LOADS, Store, ancestors
+from fusedsl.schedule.loops.nest import LOADS, Store, ancestors
 
 # What to call a kept value that the user has not named.
 _NOUNS = {"add": "total", "subtract": "difference", "multiply": "product", "divide": "ratio", "sqrt": "root"}

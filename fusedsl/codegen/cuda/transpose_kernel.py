@@ -9,7 +9,7 @@ from fusedsl.codegen.cuda.spelling import storage_type
 from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.graph.primitives import ITEMSIZE
 from fusedsl.schedule.cuda.schedules import TransposeSchedule
-from fusedsl.schedule.nest import ancestors
+from fusedsl.schedule.loops.nest import ancestors
 
 
 class TransposeKernel:

@@ -1,4 +1,4 @@
-"""The names that `primitives` and its twin both define. Reading them needs no compiler."""
+"""The names that `primitives` and `simulator` both define. Reading them needs no compiler."""
 
 from fusedsl.graph.primitives import NUMBERS
 

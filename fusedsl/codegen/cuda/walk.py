@@ -8,7 +8,7 @@ from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.tiles import Tile
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.schedules import RowSchedule
-from fusedsl.schedule.nest import LOADS, Store, ancestors
+from fusedsl.schedule.loops.nest import LOADS, Store, ancestors
 
 
 class Walk:

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
-from fusedsl.graph.locks import fork_safe_lock
-from fusedsl.runtime.backend import CompileCounts
 from fusedsl.runtime.cpu.linker import CompactLibrary, PortableLibrary
 from fusedsl.runtime.kernel_cache import compiled
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cpu.target import CpuTarget
+from fusedsl.support.locks import fork_safe_lock
 
 T = TypeVar("T")
 

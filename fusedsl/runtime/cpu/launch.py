@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from fusedsl.codegen.cpu.support.record import SCRATCH_ALIGNMENT, Header, ScalarKind
 from fusedsl.graph.primitives import INTEGERS
-from fusedsl.runtime.backend import Allocation, CompileCounts, Launch
 from fusedsl.runtime.cpu import compiler, limits, native
-from fusedsl.schedule.rounding import round_up
+from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
+from fusedsl.support.rounding import round_up
 
 # A function's name, its task count, and whether threads may share the tasks.
 Phase = tuple[str, int, bool]

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 from fusedsl.codegen.cpu.support.entry import runtime_ir
-from fusedsl.runtime.backend import CompileCounts, Launch
 from fusedsl.runtime.cpu import compiler, limits
+from fusedsl.runtime.launching import CompileCounts, Launch
 from fusedsl.runtime.python_api import capsule_pointer, python_api
 
 # Idle blocks never hold more than this, nor more than an eighth of the memory.

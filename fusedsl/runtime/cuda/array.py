@@ -6,14 +6,14 @@ import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
 from math import prod
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusedsl.runtime.cuda import dlpack, streams
-from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_at, gpu_named
-from fusedsl.runtime.cuda.loans import Loan, loans_of
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_named
+from fusedsl.runtime.cuda.keepalive import Loan, loans_of
 from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
 from fusedsl.runtime.cuda.streams import current_stream
 from fusedsl.runtime.strides import c_strides, is_c_contiguous, offset_bounds
@@ -108,11 +108,9 @@ class DeviceArray:
         raw = _read(self, self.pointer + lowest, np.empty(span, np.uint8))
         return np.ndarray(self.shape, self.dtype, raw.data, -lowest, self.strides).copy(order="K")
 
-    def copy(self) -> DeviceArray:
-        """A new array in C order, on the same device."""
-        from fusedsl.runtime.cuda.nests import packed  # It launches a kernel, which takes DeviceArrays.
+    if TYPE_CHECKING:  # `api/device_methods.py` adds what needs a kernel
 
-        return packed(self)
+        def copy(self) -> DeviceArray: ...
 
     def item(self) -> Any:
         if self.size != 1:
@@ -149,7 +147,7 @@ class DeviceArray:
         return np.asarray(self.copy_to_host(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_device, (self.copy_to_host(), self.device)
+        return _unpickled, (self.copy_to_host(), self.device)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
@@ -244,17 +242,8 @@ def new_array(
     return DeviceArray(shape, strides, dtype, gpu.name, block.pointer, stream.handle, block)
 
 
-def to_device(array: Any, device: int | str = 0) -> DeviceArray:
-    """A copy of `array` in C order on a GPU, which is given by its index or as "cuda:N"."""
-    from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array  # It makes DeviceArrays.
-
-    if isinstance(device, str) and not device.removeprefix("cuda:").isdecimal() and device != "cuda":
-        raise ValueError(f"device must be a GPU's index or 'cuda:N', not {device!r}")
-    gpu = gpu_at(0) if device == "cuda" else gpu_named(device) if isinstance(device, str) else gpu_at(device)
-    if not is_device_array(array):
-        return upload(gpu, np.asarray(array))
-    source = as_device_array(array)
-    return source.copy() if source.device == gpu.name else upload(gpu, source.copy_to_host())
+def _unpickled(host: np.ndarray[Any, Any], device: str) -> DeviceArray:
+    return upload(gpu_named(device), host)
 
 
 def upload(gpu: Gpu, host: np.ndarray[Any, Any]) -> DeviceArray:

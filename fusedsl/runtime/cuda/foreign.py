@@ -1,4 +1,4 @@
-"""View other libraries' device arrays as DeviceArrays, without a copy."""
+"""Takes other libraries' arrays in as DeviceArrays: as views, or with `to_device` as copies."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusedsl.runtime.cuda import dlpack
-from fusedsl.runtime.cuda.array import DeviceArray
-from fusedsl.runtime.cuda.driver import api, check, gpu_at
-from fusedsl.runtime.cuda.loans import Loan
+from fusedsl.runtime.cuda.array import DeviceArray, upload
+from fusedsl.runtime.cuda.driver import api, check, gpu_at, gpu_named
+from fusedsl.runtime.cuda.keepalive import Loan
 from fusedsl.runtime.cuda.streams import current_stream, handle_of, shareable
 from fusedsl.runtime.strides import c_strides
 
@@ -52,6 +52,17 @@ def as_device_array(obj: Any) -> DeviceArray:
         raise TypeError(f"a {type(obj).__name__} offers neither __cuda_array_interface__ nor DLPack on CUDA")
     require_alignment(array)
     return array
+
+
+def to_device(array: Any, device: int | str = 0) -> DeviceArray:
+    """A copy of `array` in C order on a GPU, which is given by its index or as "cuda:N"."""
+    if isinstance(device, str) and not device.removeprefix("cuda:").isdecimal() and device != "cuda":
+        raise ValueError(f"device must be a GPU's index or 'cuda:N', not {device!r}")
+    gpu = gpu_at(0) if device == "cuda" else gpu_named(device) if isinstance(device, str) else gpu_at(device)
+    if not is_device_array(array):
+        return upload(gpu, np.asarray(array))
+    source = as_device_array(array)
+    return source.copy() if source.device == gpu.name else upload(gpu, source.copy_to_host())
 
 
 def _offers_cuda_dlpack(obj: Any) -> bool:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedsl.codegen.cuda.launch import KernelLaunch
-from fusedsl.runtime.backend import CompileCounts
 from fusedsl.runtime.cuda import compiler
 from fusedsl.runtime.cuda.driver import CudaError, Gpu, check
 from fusedsl.runtime.kernel_cache import compiled
+from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cuda.device import WARP, DeviceProperties, nominal_device
-from fusedsl.schedule.rounding import ceil_div, round_up
+from fusedsl.support.rounding import ceil_div, round_up
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 _REGISTER_UNIT = 256  # a warp gets its registers in multiples of this

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from fusedsl.codegen.cuda.launch import LaunchSequence
-from fusedsl.runtime.backend import Allocation
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
+from fusedsl.runtime.cuda.keepalive import loans_of
 from fusedsl.runtime.cuda.kernel import Cubin
-from fusedsl.runtime.cuda.loans import loans_of
 from fusedsl.runtime.cuda.pool import Block, Shelf, block_size, pool_of
 from fusedsl.runtime.cuda.streams import DEFAULT, chosen
+from fusedsl.runtime.launching import Allocation
 from fusedsl.schedule.cuda.device import DeviceProperties
 
 _SLOT_BYTES = 8

@@ -7,9 +7,9 @@ from contextlib import suppress
 from sys import is_finalizing
 
 from fusedsl.runtime.cuda.driver import CudaError, Gpu, check, opened
-from fusedsl.runtime.cuda.loans import loans_of
+from fusedsl.runtime.cuda.keepalive import loans_of
 from fusedsl.runtime.cuda.streams import Stream
-from fusedsl.schedule.rounding import round_up
+from fusedsl.support.rounding import round_up
 
 _SMALLEST_STEP = 512
 _STEPS_PER_DOUBLING = 8

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import require_alignment
-from fusedsl.runtime.cuda.loans import Loan
+from fusedsl.runtime.cuda.keepalive import Loan
 from fusedsl.runtime.cuda.streams import Stream
 from fusedsl.runtime.kinds.kind import Kind, exportable, stream_from
 

@@ -13,7 +13,7 @@ from fusedsl.schedule.cpu.passes import plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import tile_rows
-from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Nest
 
 UNROLLS = (1, 2, 4, 8)
 ROW_TILES = (1, 2, 4, 8)

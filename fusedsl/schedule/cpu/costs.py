@@ -12,8 +12,8 @@ from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, varying_
 from fusedsl.schedule.cpu.passes import plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.nest import BODIES_REMEMBERED, LOADS, Body
-from fusedsl.schedule.rounding import ceil_div
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, LOADS, Body
+from fusedsl.support.rounding import ceil_div
 
 CACHE_LINE = 64
 GATHER_PER_LANE = 1.3

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
-from fusedsl.schedule.nest import ADDRESSED, BODIES_REMEMBERED, Body, Nest, ancestors
+from fusedsl.schedule.loops.nest import ADDRESSED, BODIES_REMEMBERED, Body, Nest, ancestors
 
 # These strides have quicker forms than a gather, so they are compiled in.
 COMPILED_STRIDES = frozenset((-1, 0, 1, 2, 3, 4))

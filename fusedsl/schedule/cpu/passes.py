@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusedsl.graph.primitives import ELEMENTWISE
 from fusedsl.schedule.cpu.layout import Layout, axis_set, dependencies, varying_axes
 from fusedsl.schedule.cpu.schedules import Axes
-from fusedsl.schedule.nest import BODIES_REMEMBERED, LOADS, Body, Store
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, LOADS, Body, Store
 
 # A value is saved if computing it again takes this many instructions; one exp or one gather does.
 SAVE_COST = 14

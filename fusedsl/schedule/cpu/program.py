@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from fusedsl.graph.lazy import cached_property
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
 from fusedsl.schedule.cpu.costs import (
     CACHE_LINE,
@@ -22,8 +21,9 @@ from fusedsl.schedule.cpu.passes import Pass, Passes, plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import PARALLEL_TASKS, TURNED_LINE_BYTES, Work, divide_work, wanted_tasks
-from fusedsl.schedule.nest import LOADS, Body, Nest
-from fusedsl.schedule.rounding import ceil_div, round_up
+from fusedsl.schedule.loops.nest import LOADS, Body, Nest
+from fusedsl.support.lazy import cached_property
+from fusedsl.support.rounding import ceil_div, round_up
 
 MASKED_ONLY_INSTRUCTIONS = 220
 MIN_STREAMED_BYTES = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from fusedsl.schedule.nest import Body
+from fusedsl.schedule.loops.nest import Body
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusedsl.graph.lazy import cached_property
+from fusedsl.support.lazy import cached_property
 
 QUICK_GATHER_CPUS = (
     "sapphirerapids",

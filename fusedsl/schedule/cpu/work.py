@@ -16,8 +16,8 @@ from fusedsl.schedule.cpu.costs import TILE_STEPS, crosses_lines, profile, regis
 from fusedsl.schedule.cpu.layout import Layout
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.nest import Body, Geometry
-from fusedsl.schedule.rounding import ceil_div, clamp, round_up
+from fusedsl.schedule.loops.nest import Body, Geometry
+from fusedsl.support.rounding import ceil_div, clamp, round_up
 
 # Additions that one lane makes before its sum joins the total. NumPy makes 16 and then adds in pairs.
 BLOCK_STEPS = 16

@@ -15,7 +15,7 @@ from fusedsl.schedule.cuda.pointwise import (
 )
 from fusedsl.schedule.cuda.rows import RowScheduler, row_refusal
 from fusedsl.schedule.cuda.schedules import CudaSchedule, PointwiseSchedule, RowSchedule, TransposeSchedule
-from fusedsl.schedule.nest import Nest
+from fusedsl.schedule.loops.nest import Nest
 
 __all__ = ["candidates", "choose", "refusal"]
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ELEMENTWISE, ITEMSIZE
-from fusedsl.schedule.nest import BODIES_REMEMBERED, LOADS, Body
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, LOADS, Body
 
 
 class Traffic(NamedTuple):

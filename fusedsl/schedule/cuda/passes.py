@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusedsl.graph.primitives import ITEMSIZE, REDUCTIONS, SCANS
-from fusedsl.schedule.nest import ADDRESSED, BODIES_REMEMBERED, Body, Store, ancestors
+from fusedsl.schedule.loops.nest import ADDRESSED, BODIES_REMEMBERED, Body, Store, ancestors
 
 
 class Pass(NamedTuple):

@@ -10,8 +10,8 @@ from fusedsl.schedule.cuda.device import LINE_BYTES, WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import Traffic, facts_of
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, TransposeSchedule
 from fusedsl.schedule.cuda.survey import Axes, best_vector, bulk_traffic, row_axes, vector_refusal
-from fusedsl.schedule.nest import Nest
-from fusedsl.schedule.rounding import ceil_div, clamp, next_power_of_two, round_up
+from fusedsl.schedule.loops.nest import Nest
+from fusedsl.support.rounding import ceil_div, clamp, next_power_of_two, round_up
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # per thread: twice what hides an H100's latency at full occupancy

@@ -17,7 +17,7 @@ from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 from fusedsl.graph.primitives import HALVES
-from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Store, Value, ancestors
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Store, Value, ancestors
 
 F = TypeVar("F", bound=Callable[..., Any])
 

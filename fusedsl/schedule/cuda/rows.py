@@ -13,8 +13,8 @@ from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import cached_loads, shared_bytes
 from fusedsl.schedule.cuda.survey import best_vector, bulk_traffic, row_axes, varying_accesses, vector_refusal
-from fusedsl.schedule.nest import Nest
-from fusedsl.schedule.rounding import ceil_div, clamp, next_power_of_two, round_up
+from fusedsl.schedule.loops.nest import Nest
+from fusedsl.support.rounding import ceil_div, clamp, next_power_of_two, round_up
 
 SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
 BUSY_THREADS = 512  # per multiprocessor: with 64 bytes in flight each, enough to hide latency

@@ -10,8 +10,8 @@ from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES, row_axes, varying_accesses
-from fusedsl.schedule.nest import BODIES_REMEMBERED, Body, Nest
-from fusedsl.schedule.rounding import ceil_div, round_up
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Nest
+from fusedsl.support.rounding import ceil_div, round_up
 
 
 def cached_loads(nest: Nest) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusedsl.schedule.cuda.facts import Traffic, facts_of
-from fusedsl.schedule.nest import Geometry, Nest
+from fusedsl.schedule.loops.nest import Geometry, Nest
 
 VECTOR_BYTES = 16
 Axes = tuple[int, ...]

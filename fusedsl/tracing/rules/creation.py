@@ -10,8 +10,8 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, INT64, DType, widened
 from fusedsl.graph.symbolic import Shape
-from fusedsl.graph.trees import leaves_of, map_leaves
 from fusedsl.graph.views import Order
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing.arrays import as_array, constant_array, current, fresh, read, stretched, term_of
 from fusedsl.tracing.numbers import as_size, compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.trees import leaves_of
+from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy

@@ -10,8 +10,8 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, DType
 from fusedsl.graph.node import LibraryCall, Node
-from fusedsl.graph.trees import flatten
 from fusedsl.graph.views import Order
+from fusedsl.support.trees import flatten
 from fusedsl.tracing.arrays import as_array, current, fresh, read, require_writeable, write
 from fusedsl.tracing.numbers import as_size, is_number, peek, symbolic
 from fusedsl.tracing.proxy import is_proxy

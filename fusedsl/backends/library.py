@@ -1,0 +1,58 @@
+"""Runs an operation that is not fused: through NumPy on the host, or a GPU library on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.backends import backend_for
+from fusedsl.errors import FusionError
+from fusedsl.runtime.launching import Allocation
+from fusedsl.runtime.strides import has_strides
+from fusedsl.schedule.fusion.steps import LibraryStep
+from fusedsl.support.trees import leaves_of, unflatten
+
+
+def call_on(
+    device: str, function: Callable[..., Any], args: Any, kwargs: Any, name: str, warned_about: set[str]
+) -> Any:
+    if device == "cpu":
+        return function(*args, **kwargs)
+    from fusedsl.backends.cuda.library import call_library
+
+    return call_library(function, args, kwargs, device, name, warned_about)
+
+
+def run_library_step(
+    step: LibraryStep, leaves: Sequence[Any], layouts: Sequence[Allocation], warned_about: set[str]
+) -> list[Any]:
+    """The results that are read later, each laid out as the plan expects."""
+    call, name = step.operation.call, step.operation.name
+    assert call
+    args, kwargs = unflatten(call.structure, iter(leaves))
+    results = leaves_of(call_on(step.device, call.function, args, kwargs, name, warned_about))
+    wanted = [result for result, memory in zip(results, step.results, strict=True) if memory]
+    return [_conform(result, layout, leaves, step) for result, layout in zip(wanted, layouts, strict=True)]
+
+
+def _conform(result: Any, layout: Allocation, operands: Sequence[Any], step: LibraryStep) -> Any:
+    array = result if step.device != "cpu" else np.asarray(result)
+    if (array.shape, array.dtype) != (layout.shape, layout.dtype):
+        raise FusionError(
+            f"{step.operation.name} at {step.operation.location} gave {array.dtype}{array.shape}, "
+            f"where fusedsl expected {layout.dtype}{layout.shape}"
+        )
+    laid_out = 0 in array.shape or has_strides(array, layout.strides)
+    is_own = step.device != "cpu" or (
+        array.flags.owndata and not any(array is operand for operand in operands)
+    )
+    if laid_out and is_own:
+        return array
+    backend = backend_for(step.device)
+    host = backend_for("cpu").empty(layout)
+    host[...] = backend.download(array)
+    if step.device == "cpu":
+        return host
+    return backend.view(backend.upload(host.ravel(order="K")), layout.shape, layout.strides, 0, layout.dtype)

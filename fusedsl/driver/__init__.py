@@ -1,0 +1,1 @@
+"""The way of one call: look up, trace, plan, compile, run."""

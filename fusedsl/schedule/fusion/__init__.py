@@ -1,0 +1,1 @@
+"""Decides what goes together: which values are stored, and which share one kernel."""

@@ -1,0 +1,187 @@
+"""Plans a program: chooses roots, groups them into segments, and gives each stored value its memory."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
+from fusedsl.graph.program import Piece, Program
+from fusedsl.graph.views import Order, dense_strides, mapped_strides
+from fusedsl.schedule.fusion.controls import Controls
+from fusedsl.schedule.fusion.nest_writer import write_nest
+from fusedsl.schedule.fusion.roots import Roots
+from fusedsl.schedule.fusion.segment import Reason, Segment
+from fusedsl.schedule.fusion.segmenter import Segmenter
+from fusedsl.schedule.fusion.steps import EmptyStep, KernelStep, LibraryStep, Operand, Step, UploadStep
+from fusedsl.schedule.fusion.writes import Write, in_place_writes, split_write
+from fusedsl.schedule.loops.memory import Memory, Place
+
+
+def plan_program(program: Program, facts: Facts, controls: Controls) -> tuple[list[Step], list[Memory]]:
+    """The steps, and the memories of the results. They hold for any call that passes `facts.guards`."""
+    operations = [op for op in dict.fromkeys(program.graph.origins) if op and op.call]
+    excluded = {op: reason for op in operations if (reason := controls.exclusion(op))}
+    while True:
+        planner = _Planner(program, facts, controls, excluded)
+        steps = [step for piece in program.pieces for step in planner.plan(piece)]
+        too_few = {
+            op: f"its segment would hold fewer than min_segment_size={controls.min_segment_size} ops"
+            for step in steps
+            if isinstance(step, KernelStep) and len(step.operations) < controls.min_segment_size
+            for op in step.operations
+            if op.call and op not in excluded
+        }
+        if not too_few:
+            return steps, [planner.places[node].memory for node, _ in program.pieces[-1].results]
+        excluded |= too_few
+
+
+class _Planner:
+    def __init__(
+        self, program: Program, facts: Facts, controls: Controls, excluded: dict[Operation, str]
+    ) -> None:
+        self.program, self.facts, self.controls, self.excluded = program, facts, controls, excluded
+        self.graph = program.graph
+        self.by_library = {
+            node: op
+            for op in filter(None, dict.fromkeys(self.graph.origins))
+            for node in op.results
+            if node and (op in excluded or node.op == "library")
+        }
+        self.inputs = {
+            slot: Memory(array.name, array.shape, array.strides, array.dtype, array.device, slot)
+            for slot, array in program.arrays.items()
+        }
+        self.places = {n: Place.whole(self.inputs[n.attr[0]]) for n in self.graph.nodes if n.op == "input"}
+
+    def plan(self, piece: Piece) -> list[Step]:
+        writes = self._writes(piece)
+        orders: dict[Node, Order] = {write.value: None for write in writes} | dict(piece.results)
+        checks = [node for node in piece.checks if self.graph.origins[node.id] not in self.excluded]
+        pending = {node: op for node, op in self.by_library.items() if node not in self.places}
+        roots = Roots(self.program, self.facts, self.controls, orders, checks, self.places, pending)
+        segmenter = Segmenter(roots, self.controls.size_limit)
+        stored = [
+            n for n in roots.nodes if n in orders or n in segmenter.shared or self.facts.is_empty(n.shape)
+        ]
+        targets = {node: self._allocate(node, roots.device(node), orders.get(node)) for node in stored}
+        steps, homes = self._steps(segmenter, targets)
+        direct = in_place_writes(self.program, self.facts, writes, steps, homes)
+        if direct:
+            steps, _ = self._steps(segmenter, targets | {write.value: write.target for write in direct})
+        self.places |= {node: targets[node] for node, _ in piece.results}
+        return steps + [self._copy(write, targets, segmenter) for write in writes if write not in direct]
+
+    def _writes(self, piece: Piece) -> list[Write]:
+        if not piece.writes:
+            return []
+        wanted = [node for node, _ in piece.results] + [node for _, node in piece.writes]
+        roots = Roots(
+            self.program, self.facts, self.controls, wanted, piece.checks, self.places, self.by_library
+        )
+        readers = Counter([*wanted, *(arg for node in roots.live for arg in roots.operands(node))])
+        writes = (
+            w
+            for slot, node in piece.writes
+            for w in split_write(node, Place.whole(self.inputs[slot]), readers)
+        )
+        return [
+            write._replace(value=_private_copy(write.value, write.target.memory.device))
+            for write in writes
+            if not self.facts.is_empty(write.value.shape)
+        ]
+
+    def _allocate(self, node: Node, device: str, order: Order) -> Place:
+        origin = self.graph.origins[node.id]
+        name = (origin.variable if origin and node in origin.results else "") or "out"
+        strides = dense_strides(node.shape, order, node.dtype.itemsize)
+        return Place.whole(Memory(name, node.shape, strides, node.dtype, device))
+
+    def _steps(
+        self, segmenter: Segmenter, targets: Mapping[Node, Place]
+    ) -> tuple[list[Step], dict[Node, tuple[int, Segment]]]:
+        """The steps, and the one that computes each member of a segment."""
+        roots = segmenter.roots
+        steps: list[Step] = [
+            EmptyStep(place.memory)
+            for node, place in targets.items()
+            if node not in roots.by_library and self.facts.is_empty(node.shape)
+        ]
+        homes: dict[Node, tuple[int, Segment]] = {}
+        uploads: dict[tuple[Memory, str], Place] = {}
+
+        def place_on(device: str, node: Node) -> Place | None:
+            place = self.places.get(node) or targets.get(node)
+            if (
+                not place
+                or place.memory.device == device
+                or (place.memory.slot is not None and not node.shape)
+            ):
+                return place
+            source = place.memory
+            if (source, device) not in uploads:
+                strides = dense_strides(source.shape, None, source.dtype.itemsize)
+                copy = Memory(source.name, source.shape, strides, source.dtype, device)
+                steps.append(UploadStep(source, copy))
+                uploads[source, device] = Place.whole(copy)
+            return uploads[source, device]
+
+        for step in segmenter.steps:
+            if isinstance(step, Operation):
+                steps.append(self._library_step(step, roots, targets))
+                continue
+            place_of = functools.partial(place_on, step.device)
+            nest = write_nest(step, self.graph, place_of, targets, self.controls.fastmath)
+            if nest.body.stores:
+                homes |= dict.fromkeys(step.members, (len(steps), step))
+                operations = self._operations(nest.nodes, step, roots)
+                steps.append(KernelStep(step.device, operations, step.reason, step.shape, nest))
+        return steps, homes
+
+    def _operations(self, nodes: Iterable[Node], segment: Segment, roots: Roots) -> list[Operation]:
+        """The user's calls behind `nodes`."""
+        found = set()
+        for node in nodes:
+            origin = self.graph.origins[node.id]
+            if origin is None or origin in self.excluded or node.op in SOURCES:
+                continue
+            only_addresses = node.op in VIEWS and roots.stretch(node) != segment.stretch
+            # Such as a cast that a later call needs too, and finds made already.
+            is_inner_step = origin.results and node not in origin.results and node not in segment.members
+            if not only_addresses and not is_inner_step:
+                found.add(origin)
+        return sorted(found, key=lambda op: op.index)
+
+    def _library_step(self, operation: Operation, roots: Roots, targets: Mapping[Node, Place]) -> LibraryStep:
+        assert operation.call
+        leaves = [
+            Operand(leaf, self._viewed(leaf, targets, roots)) if type(leaf) is Node else leaf
+            for leaf in operation.call.leaves
+        ]
+        first = next(filter(None, operation.results))
+        has_rule = first.op != "library"
+        reason = self.excluded[operation] if has_rule else f"{operation.name} has no fusion rule"
+        results = [targets[node].memory if node and node in targets else None for node in operation.results]
+        return LibraryStep(roots.device(first), operation, Reason(reason), has_rule, leaves, results)
+
+    def _viewed(self, node: Node, targets: Mapping[Node, Place], roots: Roots) -> Place:
+        if roots.is_free_view(node):
+            source = self._viewed(node.args[0], targets, roots)
+            strides, offset = mapped_strides(node.attr, len(node.shape), source.strides)
+            return Place(source.memory, strides, source.offset + offset)
+        return self.places.get(node) or targets[node]
+
+    def _copy(self, write: Write, targets: Mapping[Node, Place], segmenter: Segmenter) -> KernelStep:
+        node, device = _private_copy(write.value, write.target.memory.device), write.target.memory.device
+        segment = Segment.around(segmenter.candidate(node), self.facts, device, 0)
+        nest = write_nest(segment, self.graph, targets.get, {node: write.target}, fastmath=False)
+        reason = f"it copies the new values into {write.target.memory.name}, once the old ones have been read"
+        return KernelStep(device, [], Reason(reason), node.shape, nest)
+
+
+def _private_copy(node: Node, device: str) -> Node:
+    """A node that nothing else reads, so that it may be stored anywhere. It takes its source's id."""
+    return Node(node.id, "copy", (node,), None, node.shape, node.dtype, device)

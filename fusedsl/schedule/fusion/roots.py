@@ -1,0 +1,201 @@
+"""Chooses the roots: the nodes that are computed once, in one segment, and stored if others need them.
+
+Every other node is computed afresh by each segment that uses it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping
+from typing import NamedTuple
+
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import CUT, MOVES, SOURCES, VIEWS, Node, Operation
+from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS
+from fusedsl.graph.program import Program
+from fusedsl.graph.symbolic import Shape, product
+from fusedsl.schedule.fusion.controls import Controls
+
+RECOMPUTE_BUDGET = 64  # instructions per element that we spend to save a store and a load
+MAX_UNROLLED = 32  # elements of a reduction that may be written out inside another
+MAX_UNROLLED_COST = 512
+COST_CEILING = 1 << 20  # costs add up as if the graph were a tree
+
+
+class Use(NamedTuple):
+    """One way in which a node is evaluated. Equal uses will most likely share a loop."""
+
+    stretch: int
+    device: str
+    shape: tuple[int, ...]  # of the root's loops
+    depth: int  # reductions and library calls upstream of the root
+    path: int = 0  # stands for the views between the root and the node
+
+
+def loop_shape(node: Node) -> Shape:
+    return node.args[0].shape if node.op in REDUCTIONS else node.shape
+
+
+class Roots:
+    """`nodes` are the roots in graph order, with the results of library calls among them."""
+
+    def __init__(
+        self,
+        program: Program,
+        facts: Facts,
+        controls: Controls,
+        wanted: Collection[Node],
+        checks: Iterable[Node],
+        stored: Container[Node],
+        by_library: Mapping[Node, Operation],
+    ) -> None:
+        self.program, self.facts, self.by_library, self.stored = program, facts, by_library, stored
+        self.checks = set(checks)
+        self.live = self._live([*wanted, *self.checks])
+        origins = program.graph.origins
+        fused = (origins[n.id] for n in self.live if n not in by_library and n.op not in SOURCES)
+        self._stretches = controls.stretches(sorted(set(filter(None, fused)), key=lambda op: op.index))
+        self._last_stretch = max(self._stretches.values(), default=0)
+        self._measure(wanted)
+        self.nodes = self._choose(set(wanted))
+
+    def operands(self, node: Node) -> Iterable[Node]:
+        if operation := self.by_library.get(node):
+            assert operation.call
+            return [leaf for leaf in operation.call.leaves if type(leaf) is Node]
+        return () if node in self.stored or self.facts.is_empty(node.shape) else node.args
+
+    def stretch(self, node: Node) -> int:
+        origin = self.program.graph.origins[node.id]
+        return self._stretches.get(origin, self._last_stretch) if origin else self._last_stretch
+
+    def device(self, node: Node) -> str:
+        return node.device or self.program.default_device
+
+    def has_loop(self, node: Node) -> bool:
+        """Whether `node` is a reduction or scan over more than one element."""
+        if node.op not in REDUCTIONS and node.op not in SCANS:
+            return False
+        return self.facts.less(1, product(node.args[0].shape[axis] for axis in node.attr))
+
+    def is_free_view(self, node: Node) -> bool:
+        """Whether a library can take `node` as strides over its source's memory."""
+        is_made = node in self.by_library or node in self.stored
+        return node.op == "view" and not is_made and not self.facts.is_empty(node.shape)
+
+    def viewed_array(self, node: Node) -> Node:
+        while self.is_free_view(node):
+            node = node.args[0]
+        return node
+
+    def _live(self, pending: list[Node]) -> list[Node]:
+        live: set[Node] = set()
+        while pending:
+            node = pending.pop()
+            if node not in live:
+                live.add(node)
+                pending += self.operands(node)
+        # The planner's private copies have their sources' ids.
+        return sorted(live, key=lambda node: (node.id, node.op == "copy" and node.attr is None))
+
+    def _measure(self, wanted: Container[Node]) -> None:
+        """What the choice needs to know of each node. None of it can make a plan wrong, so no guards."""
+        self.size = {node: math.prod(self.facts.peek_all(node.shape)) for node in self.live}
+        self.cost: dict[Node, int] = {}
+        self.depth: dict[Node, int] = {}
+        self.largest_input: dict[Node, int] = {}
+        self.finishes_reduction: set[Node] = set()  # the same size as a reduction that it follows
+        for node in self.live:
+            operands = list(self.operands(node))
+            ends_loop = node in self.by_library or (node not in self.stored and self.has_loop(node))
+            self.depth[node] = max((self.depth[arg] for arg in operands), default=0) + ends_loop
+            if ends_loop or not operands:
+                self.cost[node] = int(node.op != "constant")
+                self.largest_input[node] = self.size[node]
+            else:
+                own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in VIEWS)
+                total = own + sum(1 if arg in wanted else self.cost[arg] for arg in set(operands))
+                self.cost[node] = min(total, COST_CEILING)
+                self.largest_input[node] = max(self.largest_input[arg] for arg in operands)
+            follows = any(
+                arg in self.finishes_reduction and self.size[arg] == self.size[node] for arg in operands
+            )
+            if (node.op in REDUCTIONS and ends_loop) or (
+                follows and (node.op in ELEMENTWISE or node.op in VIEWS)
+            ):
+                self.finishes_reduction.add(node)
+
+    def _choose(self, wanted: set[Node]) -> list[Node]:
+        uses: defaultdict[Node, set[Use]] = defaultdict(set)
+        paths: dict[tuple[object, ...], int] = {}
+        outside_reductions: set[Node] = set()  # some root that evaluates it is no reduction
+        read_whole: set[Node] = set()
+        roots = []
+        for node in reversed(self.live):
+            own = uses.pop(node, set())
+            if node in self.stored:
+                continue
+            if node in self.by_library:
+                roots.append(node)
+                wanted.update(self.viewed_array(arg) for arg in self.operands(node))
+                continue
+            unread_check = node in self.checks and node not in read_whole
+            if (
+                node in wanted
+                or unread_check
+                or self._pays_to_store(node, own, node not in outside_reductions)
+            ):
+                roots.append(node)
+                shape = self.facts.peek_all(loop_shape(node))
+                own = {Use(self.stretch(node), self.device(node), shape, self.depth[node])}
+                read_whole.add(node)
+                (outside_reductions.discard if node.op in REDUCTIONS else outside_reductions.add)(node)
+            for position, arg in enumerate(self.operands(node)):
+                if node.op in MOVES and node.op != "copy" and (node.op, position) != ("update", 0):
+                    step = node.op, node.attr, node.shape, position
+                    uses[arg] |= {
+                        u._replace(path=paths.setdefault((u.path, step), len(paths) + 1)) for u in own
+                    }
+                else:
+                    uses[arg] |= own
+                if node in outside_reductions:
+                    outside_reductions.add(arg)
+                if node in read_whole and self._reads_all(node, position):
+                    read_whole.add(arg)
+        return roots[::-1]
+
+    def _pays_to_store(self, node: Node, uses: set[Use], feeds_only_reductions: bool) -> bool:
+        if node.op in SOURCES or node.op in VIEWS or not uses or self.facts.is_empty(node.shape):
+            return False
+        if any(use.stretch != self.stretch(node) or node.device not in (None, use.device) for use in uses):
+            return True
+        if node.attr == CUT:
+            return True
+        if self.has_loop(node):
+            return not (feeds_only_reductions and self._unrolls(node, uses))
+        is_broadcast = [math.prod(use.shape) > self.size[node] for use in uses]
+        if node in self.finishes_reduction and any(is_broadcast):
+            return True
+        return (len(uses) - 1) * self.cost[node] > RECOMPUTE_BUDGET
+
+    def _unrolls(self, node: Node, uses: set[Use]) -> bool:
+        """A short reduction inside another, whose result would be larger than what it is made from."""
+        source = node.args[0]
+        length = self.size[source] // self.size[node]
+        return (
+            node.op in FOLDS
+            and length <= MAX_UNROLLED
+            and length * self.cost[source] <= MAX_UNROLLED_COST
+            and self.largest_input[source] < self.size[source]
+            and [math.prod(use.shape) for use in uses] == [self.size[node]]
+        )
+
+    def _reads_all(self, node: Node, position: int) -> bool:
+        if node.op != "view":
+            return node.op not in ("update", "gather") or position > 0
+        return all(
+            extent == 1
+            or (start == 0 and len(steps) == 1 and steps[0][1] == 1 and node.shape[steps[0][0]] is extent)
+            for (start, steps), extent in zip(node.attr, node.args[0].shape, strict=True)
+        )

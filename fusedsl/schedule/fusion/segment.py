@@ -1,0 +1,176 @@
+"""A segment: roots that share one set of loops. It decides whether one more can join."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import Node
+from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.graph.symbolic import Shape, Size, product
+from fusedsl.schedule.loops.indices import Axis, Index, as_counter, leaves, pair_up
+from fusedsl.schedule.loops.nest import MAX_ROW_WITH_COLUMN_SUMS, Level
+
+MAX_PASSES = 4  # each pass over a row computes again what it needs of the earlier ones
+MAX_MEMBERS = 64
+MAX_REDUCTIONS = 16  # each holds accumulators in registers
+
+
+class Reason(NamedTuple):
+    """Words, with a `{}` for each shape."""
+
+    text: str
+    shapes: tuple[Shape, ...] = ()
+
+
+class Candidate(NamedTuple):
+    """A root, with loops of its own and what it reads in them."""
+
+    node: Node
+    shape: Shape
+    dims: list[list[Axis]]  # the loops over each axis of `shape`; none where its extent is 1
+    folded: tuple[int, ...]  # the axes that it reduces or scans
+    reads: list[tuple[Node, Index]]
+
+    def axes(self, dims: Iterable[int] | None = None) -> list[Axis]:
+        return leaves(
+            axis for dim in (range(len(self.dims)) if dims is None else dims) for axis in self.dims[dim]
+        )
+
+
+class Member(NamedTuple):
+    dims: list[list[Axis]]  # the segment's loops over each axis of the candidate's shape
+    folded: tuple[int, ...]
+    level: Level  # of its result
+    passes: int  # reductions or scans in a row that lead to it
+
+    def result_dims(self, node: Node) -> list[list[Axis]]:
+        dropped = self.folded if node.op in REDUCTIONS else ()
+        return [axes for dim, axes in enumerate(self.dims) if dim not in dropped]
+
+
+Runs = list[tuple[Sequence[Axis], Sequence[Axis]]]  # the candidate's axes, and ours that count alike
+
+
+@dataclass(eq=False)
+class Segment:
+    facts: Facts
+    device: str
+    stretch: int
+    shape: Shape
+    axes: list[Axis]
+    reduced: list[Axis] = field(default_factory=list)
+    scans: bool = False
+    members: dict[Node, Member] = field(default_factory=dict)
+    reason: Reason | None = None
+
+    @classmethod
+    def around(cls, first: Candidate, facts: Facts, device: str, stretch: int) -> Segment:
+        segment = cls(facts, device, stretch, first.shape, first.axes(), first.axes(first.folded))
+        segment.scans = bool(first.folded) and first.node.op in SCANS
+        level: Level = "row" if first.folded and not segment.scans else "point"
+        segment.members[first.node] = Member(first.dims, first.folded, level, int(bool(first.folded)))
+        return segment
+
+    def axes_at(self, level: Level) -> list[Axis]:
+        reduced = leaves(self.reduced)
+        return [a for a in leaves(self.axes) if level == "point" or (a in reduced) == (level == "column")]
+
+    def join(self, candidate: Candidate, twin: Node | None = None) -> Reason | None:
+        """Take the candidate in, or say why not. `twin` is a member whose loops have its shape."""
+        if len(self.members) >= MAX_MEMBERS:
+            return Reason(f"a segment computes at most {MAX_MEMBERS} results")
+        sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
+        runs = self._alignment(candidate)
+        if runs is None:
+            return Reason("it reads the earlier result at other points than those that compute it")
+        if twin:
+            runs += zip(candidate.dims, self.members[twin].dims, strict=True)
+        level = self._level(candidate, sources)
+        mapping = level and self._match(candidate, runs, level)
+        if not level or mapping is None:
+            return Reason("no one iteration space serves both {} and {}", (self.shape, candidate.shape))
+        dims = [[mapping[axis] for axis in leaves(axes)] for axes in candidate.dims]
+        passes = max((source.passes for source in sources), default=0) + bool(candidate.folded)
+        if candidate.folded:
+            folded = [axis for dim in candidate.folded for axis in dims[dim]]
+            outcome = self._fold(candidate, folded, passes)
+            if isinstance(outcome, Reason):
+                return outcome
+            level = outcome
+        self.members[candidate.node] = Member(dims, candidate.folded, level, passes)
+        return None
+
+    def _alignment(self, candidate: Candidate) -> Runs | None:
+        """What must line up for each member to be read where it is computed."""
+        runs: Runs = []
+        for node, index in candidate.reads:
+            if member := self.members.get(node):
+                for position, extent, ours in zip(index, node.shape, member.result_dims(node), strict=True):
+                    theirs = as_counter(position, extent, self.facts)
+                    if theirs is None:
+                        return None
+                    runs.append((theirs, ours))
+        return runs
+
+    def _level(self, candidate: Candidate, sources: list[Member]) -> Level | None:
+        """Which of our loops the candidate's own can be."""
+        levels = {source.level for source in sources}
+        options: tuple[Level, ...] = ("point",) if candidate.folded or self.scans else ("point", "row")
+        if "column" in levels:
+            options = ("column",) if len(levels) == 1 and not candidate.folded else ()
+        size = product(candidate.shape)
+        return next((level for level in options if self.facts.equal(size, _size(self.axes_at(level)))), None)
+
+    def _match(self, candidate: Candidate, runs: Runs, level: Level) -> dict[Axis, Axis] | None:
+        """A one-to-one map from the candidate's axes to ours at `level`, splitting either as needed."""
+        while True:
+            before = len(candidate.axes()), len(leaves(self.axes))
+            pairs: set[tuple[Axis, Axis]] = set()
+            for theirs, ours in runs:
+                paired = pair_up(theirs, ours, self.facts)
+                if paired is None:
+                    return None
+                pairs.update(paired)
+            if before != (len(candidate.axes()), len(leaves(self.axes))):
+                continue
+            mapping, taken = dict(pairs), {ours for _, ours in pairs}
+            available = self.axes_at(level)
+            if not len(pairs) == len(mapping) == len(taken) or not taken <= set(available):
+                return None
+            rest = [axis for axis in candidate.axes() if axis not in mapping]
+            if not rest:
+                return mapping
+            runs = [*runs, (rest, [axis for axis in available if axis not in taken])]
+
+    def _fold(self, candidate: Candidate, folded: list[Axis], passes: int) -> Level | Reason:
+        """Admit a reduction or scan over `folded`, and give the level of its result."""
+        node, scans = candidate.node, candidate.node.op in SCANS
+        if self.reduced and scans != self.scans:
+            return Reason("a scan and a reduction do not share loops")
+        if scans and passes > 1:
+            return Reason("a scan needs the whole of an earlier scan")
+        if passes > MAX_PASSES:
+            return Reason(f"a segment makes at most {MAX_PASSES} reducing passes over a row")
+        if sum(bool(member.folded) for member in self.members.values()) >= MAX_REDUCTIONS:
+            return Reason(f"a segment holds at most {MAX_REDUCTIONS} reductions")
+        if not self.reduced or set(folded) == set(self.axes_at("column")):
+            self.reduced, self.scans = folded, scans
+            folded[0].splittable &= not scans
+            return "point" if scans else "row"
+        rows = self.axes_at("row")
+        if (
+            node.op == "sum"
+            and node.dtype.kind == "f"
+            and set(folded) == set(rows)
+            and rows == leaves(self.axes)[: len(rows)]
+            and not self.facts.less(MAX_ROW_WITH_COLUMN_SUMS, _size(self.axes_at("column")))
+        ):
+            return "column"
+        return Reason("it reduces other axes of {} than the segment before", (candidate.shape,))
+
+
+def _size(axes: Iterable[Axis]) -> Size:
+    return product(axis.extent for axis in axes)

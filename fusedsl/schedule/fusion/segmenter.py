@@ -1,0 +1,141 @@
+"""Groups roots into segments, in one pass over the graph.
+
+Steps stay in an order in which they can run. A root joins a segment only if all else that it needs
+comes earlier in that order, so no merge can make a cycle, through a library call or otherwise.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from typing import TypeAlias
+
+from fusedsl.graph.node import CUT, Node, Operation
+from fusedsl.graph.primitives import SCANS
+from fusedsl.schedule.fusion.roots import Roots, loop_shape
+from fusedsl.schedule.fusion.segment import Candidate, Reason, Segment
+from fusedsl.schedule.loops.indices import Axis, Index, counter
+from fusedsl.schedule.loops.lowering import Lowering, Request, Rule, parts_of
+from fusedsl.schedule.loops.reshaping import AxisWasSplit
+
+Step: TypeAlias = Segment | Operation  # an operation here is a library call
+
+SEGMENTS_TRIED = 4  # of a root's producers, and again of its siblings: this keeps planning linear
+
+
+class Segmenter:
+    """`steps` are in running order. `shared` holds the roots that some other step reads."""
+
+    def __init__(self, roots: Roots, size_limit: int) -> None:
+        self.roots, self.facts, self.size_limit = roots, roots.facts, size_limit
+        self.shared: set[Node] = set()
+        self._producers: dict[Node, Step] = {}
+        self._positions: dict[Step, int] = {}
+        self._needed: set[Step] = set()
+        self._clock = itertools.count()
+        self._siblings: defaultdict[tuple[object, ...], dict[Segment, Node]] = defaultdict(dict)
+        self._latest: Step | None = None
+        for node in roots.nodes:
+            if operation := roots.by_library.get(node):
+                self._positions.setdefault(operation, next(self._clock))
+                self._place(node, operation, [roots.viewed_array(arg) for arg in roots.operands(node)])
+            elif node.op != "input" and not self.facts.is_empty(node.shape):
+                self._add(self.candidate(node))
+        self.steps = sorted(self._positions, key=self._positions.__getitem__)
+
+    def candidate(self, node: Node) -> Candidate:
+        """Lower `node` in loops of its own, to see what it reads."""
+        folded = node.attr if self.roots.has_loop(node) else ()
+        shape = loop_shape(node) if folded else node.shape
+        dims = [
+            []
+            if self.facts.can_assume_equal(n, 1)
+            else [Axis(n, splittable=node.op not in SCANS or dim not in folded)]
+            for dim, n in enumerate(shape)
+        ]
+        reads: list[tuple[Node, Index]] = []
+
+        def read(lowering: Lowering, request: Request) -> int | None:
+            if request.node in self._producers:
+                reads.append((request.node, request.at))
+            elif request.node.op != "input" and request.node not in self.roots.stored:
+                return None
+            return lowering.draft.emit("load", "int64", attr=request)
+
+        def evaluate(at: Index) -> Rule:
+            for part in parts_of(node):
+                value = yield Request(node.args[0] if folded else node, at, None, part)
+            return value
+
+        while True:
+            try:
+                at = tuple(counter(axes, self.facts) for axes in dims)
+                Lowering(self.roots.program.graph, self.facts, read).run(evaluate(at))
+                return Candidate(node, shape, dims, folded, reads)
+            except AxisWasSplit:
+                reads.clear()
+
+    def _add(self, candidate: Candidate) -> None:
+        node, roots = candidate.node, self.roots
+        device, stretch = roots.device(node), roots.stretch(node)
+        sources = [source for source, _ in candidate.reads]
+        producers = sorted({self._producers[source] for source in sources}, key=lambda s: -self._positions[s])
+        siblings = self._siblings[device, stretch, self.facts.peek_all(candidate.shape)]
+        options: dict[Step, Node | None] = dict.fromkeys(producers[:SEGMENTS_TRIED])
+        for sibling in itertools.islice(reversed(siblings), SEGMENTS_TRIED):
+            options.setdefault(sibling, siblings[sibling])
+        reasons = []
+        for step, twin in options.items():
+            too_early = bool(producers) and self._positions[producers[0]] > self._positions[step]
+            reason = self._obstacle(step, device, stretch)
+            if not reason and any(
+                source.attr == CUT and self._producers[source] is step for source in sources
+            ):
+                reason = Reason("fusedsl.cut asks for it")
+            if not reason and too_early and step in self._needed:
+                reason = Reason("it needs a later step that needs the segment before")
+            if not reason and isinstance(step, Segment):
+                reason = step.join(candidate, twin)
+            if not reason:
+                if too_early:
+                    self._positions[step] = next(self._clock)
+                break
+            reasons.append(reason)
+        else:
+            # Asking makes a guard, so that a call in which these shapes do agree is planned anew.
+            for earlier in itertools.islice(reversed(self._positions), SEGMENTS_TRIED):
+                if isinstance(earlier, Segment):
+                    self.facts.same_shape(earlier.shape, candidate.shape)
+            step = Segment.around(candidate, self.facts, device, stretch)
+            step.reason = reasons[0] if reasons else self._why_apart(step)
+            self._positions[step] = next(self._clock)
+        assert isinstance(step, Segment)
+        if candidate.folded or step.members[node].level != "column":
+            siblings[step] = node
+        self._place(node, step, sources)
+
+    def _obstacle(self, step: Step, device: str, stretch: int) -> Reason | None:
+        if isinstance(step, Operation):
+            return Reason(f"it follows {step.name}, which runs through a library")
+        if step.device != device:
+            return Reason(f"it runs on {device}, and the segment before on {step.device}")
+        if step.stretch != stretch:
+            return Reason(f"a segment holds at most {self.size_limit} ops")
+        return None
+
+    def _why_apart(self, segment: Segment) -> Reason | None:
+        """For a segment that has nothing to do with those before it."""
+        if self._latest is None:
+            return None
+        if obstacle := self._obstacle(self._latest, segment.device, segment.stretch):
+            return obstacle
+        assert isinstance(self._latest, Segment)
+        return Reason("no one iteration space serves both {} and {}", (self._latest.shape, segment.shape))
+
+    def _place(self, node: Node, step: Step, sources: list[Node]) -> None:
+        self._producers[node] = self._latest = step
+        for source in sources:
+            producer = self._producers.get(source)
+            if producer and producer is not step:
+                self.shared.add(source)
+                self._needed.add(producer)

@@ -1,0 +1,1 @@
+"""Loop nests, and the lowering of graph nodes to them."""
