@@ -16,7 +16,7 @@ class Interned:
 
 def exact_key(value: Any) -> Hashable:
     """Tells apart what Python calls equal, such as 0.0 and -0.0, or 1 and True."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if kind is tuple:
         return tuple(map(exact_key, value))
     if kind is int or kind is str or issubclass(kind, Interned):
