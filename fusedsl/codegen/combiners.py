@@ -56,7 +56,7 @@ class Combiner(Generic[V]):
 
 
 class RunningSum(Combiner[V]):
-    """A cumsum of floats, or the sum of one part of it."""
+    """A cumsum of floats."""
 
     def start(self) -> tuple[V, ...]:
         # The first element must come out as it is, and -0.0 + 0.0 is 0.0.
@@ -120,6 +120,6 @@ def combiner_for(emit: Arithmetic[V], body: Body, at: int) -> Combiner[V]:
         return Welford(emit, op, (value.dtype,) * 3)
     if op in ("argmin", "argmax"):
         return Extremum(emit, op, tuple(body.values[arg].dtype for arg in value.args))
-    if "cumsum" in (value.op, value.attr) and value.dtype in FLOATS:
+    if value.op == "cumsum" and value.dtype in FLOATS:
         return RunningSum(emit, op, (value.dtype,))
     return Combiner(emit, op, (value.dtype,))

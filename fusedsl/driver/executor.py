@@ -19,6 +19,7 @@ from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.schedule.fusion.planner import plan_program
 from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, memories_made
 from fusedsl.schedule.loops.geometry import simplified_geometry
+from fusedsl.schedule.loops.lowering import element_of
 from fusedsl.schedule.loops.nest import Nest
 from fusedsl.support.lazy import cached_property
 
@@ -54,10 +55,26 @@ class Template:
         source = Source("given")
         source.require(facts.guards)
         sizes = [self._sizes(step, source) for step in self.segments if isinstance(step, KernelStep)]
-        source.line(f"return [{', '.join(sizes)}], {source.numbers(self._runner.fixed)}")
-        self.measure = source.build()
+        fixed = source.numbers(self._runner.fixed)
         # A plan is made for the values of these inputs. The other numbers may change from call to call.
         self.steering = _numbers_among(source.expressions, program)
+        kernels = (step for step in self.segments if isinstance(step, KernelStep))
+        pairs = (
+            f"(*{own}, {self._fixed_scalars(step, source)})" for own, step in zip(sizes, kernels, strict=True)
+        )
+        source.line(f"return [{', '.join(pairs)}], {fixed}")
+        self.measure = source.build()
+
+    def _fixed_scalars(self, step: KernelStep, source: Source) -> str:
+        """Those that are the same in every call of one plan. Only the GPU's schedulers read them."""
+        scalars = enumerate(step.nest.scalars if step.device != "cpu" else ())
+        pairs = (
+            f"({at}, {source.number(scalar)}), "
+            for at, scalar in scalars
+            if set(_numbers_among([scalar], self.program)) <= set(self.steering)
+            and not any(expr.op is element_of for expr in in_order([scalar]))
+        )
+        return f"({''.join(pairs)})"
 
     @staticmethod
     def _sizes(step: KernelStep, source: Source) -> str:
@@ -81,7 +98,7 @@ class Template:
                 if index in overrides:
                     raise FusionError(f"segment {index} is a library call, which takes no schedule")
                 continue
-            extents, accesses, displacements, layouts = next(measured)
+            extents, accesses, displacements, layouts, fixed_scalars = next(measured)
             symbolic = step.nest
             alignments = tuple(
                 (1 if m in self._unaligned else 16) if m.slot is None else alignment_of(given[m.slot])
@@ -89,9 +106,8 @@ class Template:
             )
             farthest = max(map(abs, displacements), default=0)
             body = symbolic.body
-            nest = Nest(
-                body, simplified_geometry(body, extents, symbolic.reduced, accesses, alignments, farthest)
-            )
+            geometry = simplified_geometry(body, extents, symbolic.reduced, accesses, alignments, farthest)
+            nest = Nest(body, geometry._replace(fixed_scalars=fixed_scalars))
             backend = backend_for(step.device, None if step.device == "cpu" else arch)
             if index in overrides and (refusal := backend.refusal(nest, overrides[index])):
                 raise FusionError(f"segment {index} cannot take the schedule {overrides[index]!r}: {refusal}")

@@ -12,9 +12,10 @@ from fusedsl.runtime.strides import offset_bounds
 from fusedsl.schedule.cuda.device import KIB, DeviceProperties
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
-from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule
+from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, ShortRowSchedule, StencilSchedule
 from fusedsl.schedule.cuda.survey import row_axes, varying_accesses
 from fusedsl.schedule.loops.nest import ADDRESSED, LOADS, Nest
+from fusedsl.support.rounding import ceil_div
 
 # Round figures for one multiprocessor of an H100. The model only ranks, so other cards share them.
 BYTES_IN_FLIGHT = 16 * KIB  # bandwidth times latency: with fewer outstanding, memory idles
@@ -88,8 +89,10 @@ def modelled(nest: Nest, schedule: Any, kernels: Sequence[Any], device: DevicePr
     main = threads.index(max(threads))
     room = resources[main].occupancy * device.max_threads_per_multiprocessor
     resident = min(room, threads[main] / device.multiprocessors)
-    if isinstance(schedule, RowSchedule | PointwiseSchedule):
+    if isinstance(schedule, RowSchedule | PointwiseSchedule | StencilSchedule):
         elements = schedule.vector * schedule.steps
+    elif isinstance(schedule, ShortRowSchedule):
+        elements = ceil_div(prod(nest.geometry.extents), threads[main])
     else:
         elements = schedule.edge**2 // schedule.threads
     per_point = _loaded_bytes(nest, range(len(nest.body.values))) / prod(nest.geometry.extents)
@@ -101,11 +104,9 @@ def modelled(nest: Nest, schedule: Any, kernels: Sequence[Any], device: DevicePr
 
 
 def _bytes_read_again(nest: Nest, schedule: Any) -> int:
-    if not isinstance(schedule, RowSchedule) or schedule.storage != "stream":
+    if not isinstance(schedule, RowSchedule) or schedule.storage != "stream" or nest.body.scans:
         return 0
-    if nest.body.scans:
-        return _loaded_bytes(nest, range(len(nest.body.values))) if schedule.split else 0
-    nest = Nest(with_algorithms(nest.body, False), nest.geometry)
+    nest = Nest(with_algorithms(nest, False), nest.geometry)
     passes = plan_passes(nest.body, varying_accesses(nest, row_axes(nest.geometry)[1])).passes
     once = _loaded_bytes(nest, (at for each in passes for at in each.loads))
     return sum(_loaded_bytes(nest, each.loads) for each in passes) - once

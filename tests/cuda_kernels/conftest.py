@@ -13,14 +13,17 @@ def run(request):
 
 
 @pytest.fixture(autouse=True)
-def no_name_is_left_for_a_users_variable_to_shadow(monkeypatch):
+def every_name_is_reserved_and_used(monkeypatch):
     """Users' names go through `fresh`, so it must know every name in each kernel that these tests print."""
     print_module = Printer.module
 
     def checked(printer, *arguments):
         source = print_module(printer, *arguments)
-        names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
+        names = {node.id for node in nodes}
         assert not {name for name in names if printer.fresh(name) == name}
+        read = {node.id for node in nodes if isinstance(node.ctx, ast.Load)}
+        assert not (unused := {*names, *arguments[1]} - read - {"step", "lane"}), f"{unused} in\n{source}"
         return source
 
     monkeypatch.setattr(Printer, "module", checked)

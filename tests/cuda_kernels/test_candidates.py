@@ -9,8 +9,11 @@ from support.cuda_nests import check
 
 from fusedsl.codegen.cuda import launches
 from fusedsl.schedule.cuda import candidates, choose, refusal
+from fusedsl.schedule.cuda.device import nominal_device
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.loops.nest import Nest
+
+H100 = nominal_device()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -69,6 +72,46 @@ def test_columns_split_over_blocks(name, run):
     check_split(LONG_COLUMNS[name](), run, schedule)
 
 
+@pytest.mark.parametrize(
+    ("make", "schedule"),
+    [
+        (partial(scans, (1, 2300), (1,)), RowSchedule(32, 32, 2, 1, split=True)),
+        (partial(scans, (2, 2300), (1,)), RowSchedule(128, 64, 4, 3, split=True)),
+        (partial(scans, (3, 90), (1,)), RowSchedule(32, 2, 1, 1, split=True)),
+        (partial(scans, (700, 6), (0,)), RowSchedule(64, 16, 2, 2, outer=True, split=True)),
+        (partial(scans, (70, 34), (0,)), RowSchedule(64, 2, 1, 3, outer=True, split=True)),
+    ],
+)
+def test_a_scan_looks_back_through_each_level_of_totals(make, schedule, run):
+    check_split(make(), run, schedule)
+
+
+@pytest.mark.parametrize(
+    "name", ["statistics", "statistics over two axes", "searches", "softmax", "layer norm in place"]
+)
+@pytest.mark.parametrize(("threads", "team"), [(32, 512), (64, 256)])
+def test_rows_in_a_cluster(name, threads, team, run):
+    builder, schedule = LONG_ROWS[name](), RowSchedule(threads, team, 2, 3, storage="registers")
+    assert refusal(builder.nest(), schedule, H100) is None
+    (launch,) = launches(builder.nest(), schedule, H100).launches
+    assert launch.cluster == team // threads
+    check(builder, run, schedule)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        RowSchedule(32, 8, 4, 2, split=True, peel=True, skew=True),
+        RowSchedule(64, 64, 4, 2, storage="shared", skew=True),
+        RowSchedule(32, 128, 4, 2, storage="registers", skew=True),
+    ],
+)
+def test_skewed_rows(schedule, run):
+    builder = layer_norm((5, 1021), (1,), in_place=True)
+    assert refusal(builder.nest(), schedule, H100) is None
+    check(builder, run, schedule)
+
+
 @pytest.mark.parametrize("outer", [False, True])
 def test_rows_in_shared_memory(outer, run):
     builder = layer_norm((300, 4), (0,)) if outer else layer_norm((3, 600), (1,), in_place=True)
@@ -79,7 +122,16 @@ def test_rows_in_shared_memory(outer, run):
     )
 
 
-@pytest.mark.parametrize("name", ["pointwise on short rows", "transpose of odd batches", "batch norm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pointwise on short rows",
+        "transpose of odd batches",
+        "batch norm",
+        "rolls of long rows",
+        "many short rows",
+    ],
+)
 def test_64_bit_indices(name, run):
     builder = CASES[name]()
     body, geometry = builder.nest()

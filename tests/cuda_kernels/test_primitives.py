@@ -37,7 +37,7 @@ def all_ops(dtype):
     first, second = (grid.ravel() for grid in np.meshgrid(samples(dtype), samples(dtype)))
     b = NestBuilder(first.shape)
     x, y, choice = b.load(first), b.load(second), b.load(b.random("bool"))
-    seconds = {"ldexp": b.load(b.random("int32"))}
+    seconds = {"ldexp": b.load(b.random("int32"))} if dtype in FLOATS else {}
     if dtype in INTEGERS:
         divisor = b.load(np.where(second == 0, 3, second).astype(dtype))
         count = b.load((second % (8 * second.itemsize)).astype(dtype))

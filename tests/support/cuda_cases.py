@@ -123,6 +123,79 @@ def scans(extents, reduced):
     return b
 
 
+def stencil(extents, cells, dtype="float32", gap=0):
+    """A weighted sum of the elements that lie at `cells` from each point, and a row's own factor."""
+    b = NestBuilder(extents)
+    shape = [n + most for n, most in zip(extents, np.max(cells, 0), strict=True)]
+    u = b.random(dtype, shape=(*shape[:-1], shape[-1] + gap))
+    strides = [step // u.itemsize for step in u.strides]
+    total = b.load(b.random(shape=(extents[0], *[1] * (len(extents) - 1))), "source")
+    for weight, cell in enumerate(cells, 1):
+        term = b.load(u, "u", offset=int(np.dot(cell, strides)), strides=strides)
+        total = b.op("add", total, b.op("multiply", b.cast(term, "float32"), b.constant(weight)))
+    b.store(total)
+    return b
+
+
+CROSS = [(1, 1), (0, 1), (2, 1), (1, 0), (1, 2)]
+STAR = [(1, 1, 1), (0, 1, 1), (2, 1, 1), (1, 0, 1), (1, 2, 1), (1, 1, 0), (1, 1, 2)]
+
+
+def _joined(b, axis, pieces):
+    """As lowering writes a concatenation. A piece is an array, its first element, and its length."""
+    along = [int(each == axis) for each in range(len(b.extents))]
+    start, value = 0, None
+    for array, first, length in pieces:
+        strides = [step // array.itemsize for step in array.strides]
+        position = b.index(along, offset=-start)
+        lower = b.op("less_equal", b.constant(0, "int32"), position)
+        inside = b.op("bitwise_and", lower, b.op("less", position, b.constant(length, "int32")))
+        taken = b.load_if(inside, array, offset=(first - start) * strides[axis], strides=strides)
+        value = taken if value is None else b.op("where", inside, taken, value)
+        start += length
+    return value
+
+
+def rolled(extents, shifts=(1, -2)):
+    """The sum of rolls along each axis, and a flag."""
+    b = NestBuilder(extents)
+    u = b.random()
+    total = b.load(u, "u")
+    for axis, extent in enumerate(extents):
+        for shift in shifts:
+            turn = shift % extent
+            total = b.op("add", total, _joined(b, axis, [(u, extent - turn, turn), (u, 0, extent - turn)]))
+    b.store(total)
+    b.store(b.op("less", b.constant(3), total), "flag")
+    return b
+
+
+def joined(rows, lengths, dtype="float32", summed=False):
+    b = NestBuilder((rows, sum(lengths)), (1,) * summed)
+    pieces = [(b.random(dtype, shape=(rows, -(-length // 8) * 8)), 0, length) for length in lengths]
+    value = _joined(b, 1, pieces)
+    b.store(b.op("sum", value) if summed else value, "row" if summed else "point")
+    return b
+
+
+def rows_of_a_table(extents):
+    b = NestBuilder(extents)
+    picks = b.load(b.rng.integers(0, 5, (extents[0], 1)), "tokens")
+    start = b.op("multiply", picks, b.constant(extents[1], "int64"))
+    b.store(b.gather(b.constant(True, "bool"), start, b.random(shape=(5, extents[1])), strides=(0, 1)))
+    return b
+
+
+def interleaved(size, dtype="float32"):
+    """A complex number squared, with its parts side by side."""
+    b = NestBuilder((size,))
+    z, out = b.random(dtype, shape=(size, 2)), np.zeros((size, 2), dtype)
+    real, imag = (b.load(z, "z", offset=part, strides=(2,)) for part in (0, 1))
+    b.store(b.op("multiply", real, imag), into=out, offset=1, strides=(2,))
+    b.store(b.op("subtract", real, imag), into=out, strides=(2,))
+    return b
+
+
 CASES = {
     "pointwise with a tail": partial(affine, (1031,)),
     "pointwise by rows": partial(affine, (3, 500)),
@@ -133,11 +206,31 @@ CASES = {
     "pointwise unaligned": partial(affine, (4, 128), lambda b: b.random(shape=(4, 132))[:, 1:-3]),
     "in place, with flags": partial(in_place_with_flags, (3, 250)),
     "padded and gathered": partial(padded_and_gathered, (7, 100)),
+    "pointwise on triples": partial(affine, (9, 131, 3)),
+    "pointwise on triples of halves": partial(affine, (1100, 3), dtype="float16"),
+    "pointwise on odd rows of halves": partial(affine, (5, 1001), dtype="float16"),
+    "stencil along a line": partial(stencil, (9001,), [(0,), (1,), (5,)]),
+    "stencil": partial(stencil, (35, 130), CROSS),
+    "stencil of bytes": partial(stencil, (35, 132), CROSS, "int8", gap=2),
+    "stencil in three dimensions": partial(stencil, (17, 9, 33), STAR, "float64"),
+    "rolls of long rows": partial(rolled, (31, 520)),
+    "rolls in three dimensions": partial(rolled, (21, 6, 36), (1,)),
+    "join of whole vectors": partial(joined, 5, (64, 16, 48), "float16"),
+    "join that ends inside a vector": partial(joined, 1, (512, 131)),
+    "join inside vectors": partial(joined, 5, (63, 17)),
+    "sum of a join": partial(joined, 5, (32, 64), summed=True),
+    "rows of a table": partial(rows_of_a_table, (50, 24)),
+    "interleaved": partial(interleaved, 4500),
     "transpose": partial(transposed, (36, 44)),
     "transpose of odd batches": partial(transposed, (2, 17, 35), "int16"),
     "transpose of halves": partial(transposed, (40, 24), "float16"),
     "transpose of doubles": partial(transposed, (18, 34), "float64"),
     "tiny rows": partial(statistics, (50, 3), (1,)),
+    "many short rows": partial(statistics, (1100, 6), (1,)),
+    "short rows with gaps": partial(
+        statistics, (600, 3), (1,), make_input=lambda b: b.random(shape=(600, 4))[:, :3]
+    ),
+    "odd rows far from zero": partial(statistics, (3, 1301), (1,), make_input=lambda b: b.random() + 1000),
     "rows of small integers": partial(statistics, (9, 48), (1,), "int8"),
     "rows that end inside a vector": partial(
         statistics, (3, 301), (1,), make_input=lambda b: b.random(shape=(3, 304))[:, :301]
@@ -151,6 +244,9 @@ CASES = {
     "softmax": partial(softmax, (5, 20), (1,)),
     "softmax of halves": partial(softmax, (2, 520), (1,), "float16"),
     "softmax of a long row": partial(softmax, (1, 520), (1,)),
+    "softmax of short rows": partial(softmax, (530, 5), (1,)),
+    "softmax of odd rows of halves": partial(softmax, (9, 263), (1,), "float16"),
+    "layer norm of short rows in place": partial(layer_norm, (520, 10), (1,), in_place=True),
     "softmax of columns": partial(softmax, (50, 12), (0,), "float64"),
     "layer norm": partial(layer_norm, (3, 521), (1,)),
     "layer norm in place": partial(layer_norm, (7, 24), (1,), in_place=True),
@@ -159,6 +255,8 @@ CASES = {
     "rows and columns": partial(rows_and_columns, (9, 132), (1,)),
     "outer rows and columns": partial(rows_and_columns, (20, 36), (0,)),
     "scan of short rows": partial(scans, (11, 20), (1,)),
+    "scan of many short rows": partial(scans, (520, 3), (1,)),
+    "scan of long columns": partial(scans, (600, 36), (0,)),
     "scan of a long row": partial(scans, (1, 1101), (1,)),
     "scan of columns": partial(scans, (70, 36), (0,)),
 }

@@ -18,6 +18,7 @@ from support.interpreter import span_of
 # So small a chip is filled, and its rows split, by sizes that Python runs quickly.
 SMALL_DEVICE = replace(nominal_device(), multiprocessors=2)
 WARP = 32
+BARRIERS = ("barrier", "cluster_barrier")
 SOURCE_LANE = {
     "shuffle": lambda lane, argument: argument % WARP,
     "shuffle_xor": lambda lane, argument: lane ^ argument,
@@ -37,7 +38,7 @@ class Yielding(ast.NodeTransformer):
 
     def visit_Call(self, node):
         self.generic_visit(node)
-        if node.func.id == "barrier" or node.func.id in SOURCE_LANE:
+        if node.func.id in BARRIERS or node.func.id in SOURCE_LANE:
             return ast.Yield(ast.Tuple([ast.Constant((node.func.id, node.lineno)), *node.args], ast.Load()))
         return node
 
@@ -59,7 +60,7 @@ def run_warp(threads, first, state):
             except StopIteration:
                 requests.append((None,))
         (place,) = {request[0] for request in requests}  # or the warp has diverged
-        if place is None or place[0] == "barrier":
+        if place is None or place[0] in BARRIERS:
             return place
         source = SOURCE_LANE[place[0]]
         replies = [requests[source(lane, request[2])][1] for lane, request in enumerate(requests)]
@@ -70,23 +71,42 @@ def run_launch(launch, arguments):
     exec(as_generator_code(launch.source), namespace)
 
     def shared_memory(dtype, offset):
-        memory = state["shared"][offset:]
-        return simulator.Pointer(memory[: len(memory) - len(memory) % dtype.dtype.itemsize].view(dtype.dtype))
+        memory, itemsize = state["shared"][state["block"]], dtype.dtype.itemsize
+        return simulator.Pointer(
+            memory[: len(memory) // itemsize * itemsize].view(dtype.dtype), offset // itemsize
+        )
+
+    def in_block(array, rank):
+        memory = state["shared"][state["block"] // launch.cluster * launch.cluster + rank]
+        return simulator.Pointer(memory[: array.flat.nbytes].view(array.flat.dtype), array.first)
+
+    def run_block(block, threads):
+        """To the cluster's next barrier, or to the end."""
+        state["block"] = block
+        while True:
+            firsts = (rng.permutation(len(threads) // WARP) * WARP).tolist()
+            (place,) = {run_warp(threads[first : first + WARP], first, state) for first in firsts}
+            if place is None or place[0] == "cluster_barrier":
+                return place
 
     namespace.update(
         thread_index=lambda: state["thread"],
         block_index=lambda: state["block"],
         block_count=lambda: launch.grid[0],
         shared_memory=shared_memory,
+        in_block=in_block,
+        cluster_started=lambda: None,
+        cluster_wait=lambda: None,
     )
-    for block in rng.permutation(launch.grid[0]).tolist():
-        state.update(block=block, shared=np.full(launch.shared_bytes, 0xFF, np.uint8))
-        threads = [namespace[launch.name](*arguments) for _ in range(launch.block[0])]
-        while True:
-            firsts = (rng.permutation(len(threads) // WARP) * WARP).tolist()
-            (place,) = {run_warp(threads[first : first + WARP], first, state) for first in firsts}
-            if place is None:
-                break
+    for cluster in rng.permutation(launch.grid[0] // launch.cluster).tolist():
+        blocks = (cluster * launch.cluster + rng.permutation(launch.cluster)).tolist()
+        state["shared"] = {block: np.full(launch.shared_bytes, 0xFF, np.uint8) for block in blocks}
+        threads = {
+            block: [namespace[launch.name](*arguments) for _ in range(launch.block[0])] for block in blocks
+        }
+        place = "start"
+        while place is not None:
+            (place,) = {run_block(block, threads[block]) for block in blocks}
 
 
 def arguments_of(launch, arrays, scratch, scalars):
@@ -106,11 +126,15 @@ def arguments_of(launch, arrays, scratch, scalars):
 def run_in_python(nest, schedule, arrays, scalars, run_launch=run_launch):
     sequence = launches(nest, schedule, SMALL_DEVICE)
     scratch = [
-        np.full(count, -1 if "int" in dtype else np.nan).astype(dtype) for dtype, count in sequence.scratch
+        np.full(size, 0 if zeroed else -1 if "int" in dtype else np.nan).astype(dtype)
+        for dtype, size, zeroed, _ in sequence.scratch
     ]
     with np.errstate(all="ignore"):
         for launch in sequence.launches:
             run_launch(launch, arguments_of(launch, arrays, scratch, scalars))
+    assert not any(
+        array.any() for array, each in zip(scratch, sequence.scratch, strict=True) if each.left_zeroed
+    )
 
 
 def run_on_device(nest, schedule, arrays, scalars):

@@ -112,8 +112,6 @@ class Accumulator:
     def _updated(self, state: State, operands: Sequence[Term]) -> State:
         if self.value.attr == "squares":
             return (self._do("fma", operands[0], operands[0], state[0]),)
-        if self.value.attr in ("merge", "merge exp"):
-            return self.combiner.merge(state, tuple(operands))
         return self.combiner.update(state, *operands)
 
     def begin_row(self) -> None:
@@ -122,8 +120,7 @@ class Accumulator:
     def begin_tile(self) -> None:
         """Only a row of several tiles gets this and `end_tile`."""
 
-    def take(self, operands: Sequence[Term], first: str) -> None:
-        """`first` is a constant test for the tile's first element."""
+    def take(self, operands: Sequence[Term], steps: int) -> None:
         self.state.set(self._updated(self.state.get(), operands))
 
     def end_tile(self) -> None:
@@ -152,7 +149,7 @@ class TiledSum(Accumulator):
     def begin_tile(self) -> None:
         self.tile.set(self.combiner.start())
 
-    def take(self, operands: Sequence[Term], first: str) -> None:
+    def take(self, operands: Sequence[Term], steps: int) -> None:
         self.tile.set(self._updated(self.tile.get(), operands))
 
     def end_tile(self) -> None:
@@ -194,11 +191,11 @@ class TiledWelford(Accumulator):
     def begin_tile(self) -> None:
         self.tile.set(tuple(self.kernel.constant(0, dtype) for dtype in self.tile.dtypes))
 
-    def take(self, operands: Sequence[Term], first: str) -> None:
+    def take(self, operands: Sequence[Term], steps: int) -> None:
         kernel, do = self.kernel, self._do
         (count, pivot, mean, _), (seen, gaps, squares) = self.state.get(), self.tile.get()
         unset = kernel.apply("equal", "bool", count, kernel.constant(0, count.dtype))
-        if first:
+        for first in ["step == 0"] * (steps > 1) + [f"{seen.text} == 0"]:  # which the compiler mostly settles
             unset = kernel.apply("bitwise_and", "bool", kernel.reference(first, "bool", COMPARISON), unset)
         kernel.assign([pivot.text], [do("where", unset, operands[0], pivot)])
         gap = do("subtract", do("subtract", operands[0], pivot), mean)
@@ -229,7 +226,7 @@ class TiledWelford(Accumulator):
 def accumulator_for(kernel: Kernel, at: int, schedule: RowSchedule) -> Accumulator:
     value = kernel.body.values[at]
     combiner: Combiner[Term]
-    if value.attr in ("exp", "merge exp"):
+    if value.attr == "exp":
         combiner = ShiftedExp(kernel, value.op, (value.dtype,) * 2)
     elif value.op == "squared_deviations":
         combiner = PivotedWelford(kernel, value.op, (value.dtype,) * 4)
@@ -239,7 +236,7 @@ def accumulator_for(kernel: Kernel, at: int, schedule: RowSchedule) -> Accumulat
         combiner = combiner_for(kernel, kernel.body, at)
     kind = Accumulator
     if schedule.storage != "registers" and value.dtype in FLOATS:
-        if value.op == "squared_deviations" and value.attr is None:
+        if value.op == "squared_deviations":
             kind = TiledWelford
         elif value.op == "sum":
             # An outer tile has few elements of each row, too few to pay for compensation.

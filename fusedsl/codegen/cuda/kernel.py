@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from fusedsl.codegen.cuda.layout import SHARED, Label, Layout
 from fusedsl.codegen.cuda.printer import Printer
 from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, literal, storage_type
+from fusedsl.graph.primitives import REDUCTIONS
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.loops.nest import Body
 
@@ -14,7 +15,15 @@ _FIXED_SIZES = ("rows", "row_length", "row_blocks", "parts", "span", "cache_slot
 
 
 class Kernel(Printer):
-    def __init__(self, name: str, body: Body, layout: Layout, labels: Sequence[Label]) -> None:
+    def __init__(
+        self,
+        name: str,
+        body: Body,
+        layout: Layout,
+        labels: Sequence[Label],
+        workspace: Mapping[Hashable, str],
+    ) -> None:
+        """`workspace` has a key and a wished-for name for each scratch buffer that is this kernel's alone."""
         super().__init__(body.fastmath)
         self.name, self.body, self.layout = self.fresh(name), body, layout
         self.index = layout.index_type
@@ -29,8 +38,14 @@ class Kernel(Printer):
             at: self.fresh(body.buffers[at].name or ("out" if at in body.written else "data"))
             for at in facts.buffers
         }
-        wishes = {value.attr: value.name for value in body.values if value.op == "scalar"}
-        self.scalars = {at: self.fresh(wishes[at] or "scalar") for at in facts.scalars}
+        wishes = {
+            value.attr: _scalar_name(body, at) for at, value in enumerate(body.values) if value.op == "scalar"
+        }
+        self.scalars = {at: self.fresh(wishes[at]) for at in facts.scalars}
+        self.workspace = {key: self.fresh(wish) for key, wish in workspace.items()}
+        self.staged: dict[
+            int, str
+        ] = {}  # for accesses whose rows lie in shared memory, a pointer to this one
         for label in labels:
             if not isinstance(label, str):
                 what, access, axis = label
@@ -40,6 +55,7 @@ class Kernel(Printer):
         self._parameters = [
             *self.buffers.values(),
             *self.scalars.values(),
+            *self.workspace.values(),
             *map(self.sizes.__getitem__, labels),
         ]
         self._names: dict[object, str] = {}
@@ -52,8 +68,6 @@ class Kernel(Printer):
                 self.know_stored(at, self.scalars[value.attr])
             elif value.op == "row_length":
                 self.known[at] = (f"{value.dtype}(row_length)", ATOM)
-            elif value.op == "is_later_part":
-                self.known[at] = ("part > 0", COMPARISON)
 
     def source(self, summary: str) -> str:
         return self.module(self.name, self._parameters, summary)
@@ -69,7 +83,7 @@ class Kernel(Printer):
         return "index" if buffer is None else self.buffers.get(buffer, "index")
 
     def is_written(self, access: int) -> bool:
-        return self.body.accesses[access] in self.body.written
+        return access in self.staged or self.body.accesses[access] in self.body.written
 
     def declare(self, wish: str, dtype: str, count: int) -> str:
         name = self.fresh(wish)
@@ -101,8 +115,8 @@ class Kernel(Printer):
 
     def divide(self, flat: str, divisor: str, quotient: str, remainder: str) -> None:
         size, magic, shift = (self.sizes[divisor + suffix] for suffix in ("", "_magic", "_shift"))
-        self.line(f"{quotient} = divide_index({flat}, {magic}, {shift})")
-        self.line(f"{remainder} = {self.index}({flat} - {quotient} * {size})")
+        self.define(quotient, f"divide_index({flat}, {magic}, {shift})")
+        self.define(remainder, f"{self.index}({flat} - {quotient} * {size})")
 
     def coordinates(self, flat: str, axes: range) -> dict[int, str]:
         """The variables that `unravel` sets."""
@@ -114,6 +128,17 @@ class Kernel(Printer):
             rest = names[axes[0]] if axis == axes[1] else self.named(("rest", axis), "rest")
             self.divide(flat, f"extent{axis}", rest, names[axis])
             flat = rest
+
+
+def _scalar_name(body: Body, at: int) -> str:
+    """The user's, or else one for what the scalar does."""
+    for user in () if body.values[at].name else (value for value in body.values if at in value.args):
+        others = {body.values[arg].op for arg in user.args}
+        if "index" in others:
+            return "bound" if user.dtype == "bool" else "extent"
+        if user.op == "divide" and not others.isdisjoint(REDUCTIONS):
+            return "count"
+    return body.values[at].name or "number"
 
 
 def times(name: str, factor: int | str) -> str:

@@ -32,6 +32,7 @@ class KernelLaunch:
     launch_bounds: int
     parameters: tuple[Parameter, ...]
     generate: Callable[[], str] = field(repr=False, compare=False)
+    cluster: int = 1  # blocks that run together, and reach each other's shared memory
 
     @cached_property
     def source(self) -> str:
@@ -39,6 +40,15 @@ class KernelLaunch:
         return self.generate()
 
 
+class Scratch(NamedTuple):
+    """Memory that only the launches of one call use. It is aligned to 16 bytes."""
+
+    dtype: str
+    size: int  # in elements
+    zeroed: bool = False  # the launches need it so
+    left_zeroed: bool = False  # and leave it so, ready for the next call on the same stream
+
+
 class LaunchSequence(NamedTuple):
-    scratch: tuple[tuple[str, int], ...]  # dtype and element count; each aligned to 16 bytes
+    scratch: tuple[Scratch, ...]
     launches: tuple[KernelLaunch, ...]

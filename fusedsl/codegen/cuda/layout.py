@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fusedsl.schedule.cuda.facts import facts_of
-from fusedsl.schedule.cuda.survey import Axes, vector_limit
+from fusedsl.schedule.cuda.masks import steady_indices
+from fusedsl.schedule.cuda.survey import Axes, skewed_limit, vector_limit
 from fusedsl.schedule.loops.nest import Nest
 
 # Loop counters may run a tile past their end, and must still fit.
@@ -23,7 +24,6 @@ class Pattern(NamedTuple):
     has_offset: bool
     strides: tuple[int, ...]
     vectorised: bool
-    by_part: bool  # each part of a split row has a copy, `part_stride` from the last
 
 
 SHARED = 2
@@ -69,7 +69,7 @@ def magic_numbers(divisor: int, bits: int) -> tuple[int, int]:
 
 
 def describe_accesses(
-    nest: Nest, axes: Axes, vectorised: Collection[int], by_part: Collection[int], sizes: Sizes
+    nest: Nest, axes: Axes, vectorised: Collection[int], sizes: Sizes
 ) -> tuple[Pattern, ...]:
     """Accesses with equal strides share a parameter, and so the arithmetic on it."""
     owners: dict[tuple[int, int], int] = {}
@@ -88,13 +88,21 @@ def describe_accesses(
             codes.append(SHARED + owner)
         if offset:
             sizes.add(("offset", access, 0), offset)
-        patterns.append(Pattern(access, offset != 0, tuple(codes), access in vectorised, access in by_part))
+        patterns.append(Pattern(access, offset != 0, tuple(codes), access in vectorised))
     return tuple(patterns)
 
 
-def vectorised_accesses(nest: Nest, axes: Axes, vector: int) -> list[int]:
-    """The accesses that can move `vector` elements along the last of `axes` at once."""
+def vectorised_accesses(nest: Nest, axes: Axes, vector: int, skew: bool = False) -> list[int]:
+    """The accesses that can move `vector` elements along the last of `axes` at once.
+
+    The access of an index is among them if its first lane can stand for the others.
+    """
     if vector == 1:
         return []
-    traffic = facts_of(nest.body).traffic
-    return [item.access for item in traffic if vector_limit(nest.geometry, item, axes[-1]) >= vector]
+    limit = skewed_limit if skew else vector_limit
+    moving = [item.access for item in facts_of(nest.body).traffic if limit(nest, item, axes[-1]) >= vector]
+    return (
+        moving
+        if skew or not facts_of(nest.body).has_masks
+        else moving + steady_indices(nest, axes[-1], vector)
+    )

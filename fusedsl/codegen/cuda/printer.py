@@ -19,7 +19,7 @@ MAX_FOLDED = 56  # characters; a longer expression gets a line of its own
 
 # The variables that kernels use under these very names. All others come from `Printer.fresh`.
 _FIXED_NAMES = """thread block member slot row live part start end left step lane column level group
-    cached rows row_length row_blocks parts span cache_slots part_stride"""
+    cached skew rows row_length row_blocks parts span cache_slots part_stride"""
 _RESERVED = frozenset((*_FIXED_NAMES.split(), *keyword.kwlist, *vocabulary.NAMES, *vars(builtins)))
 
 
@@ -49,6 +49,7 @@ class Printer:
         self._taken = set(_RESERVED)
         self._waiting: list[Term | Assignment] = []
         self._temporaries = 0
+        self._optional: list[tuple[str, str]] = []  # a name, and the line that defines it
 
     def fresh(self, wish: str) -> str:
         stem = wish.strip("_")
@@ -63,6 +64,12 @@ class Printer:
     def line(self, text: str = "") -> None:
         self.flush()
         self._write(text)
+
+    def define(self, name: str, text: str) -> None:
+        """An assignment that is left out if nothing reads it."""
+        self.flush()
+        self._lines.append(f"{INDENT * self._depth}{name} = {text}")
+        self._optional.append((name, self._lines[-1]))
 
     def paragraph(self, comment: str) -> None:
         self.flush()
@@ -100,6 +107,10 @@ class Printer:
         """All at once, as in `a, b = b, a`."""
         self._waiting.append((targets, terms))
 
+    def statement(self, spelling: Spelling, *operands: Term) -> None:
+        """A call that is made for its effect."""
+        self._waiting.append(((), [self.term(spelling, "", *operands)]))
+
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, []
         for item in reversed(waiting):
@@ -129,6 +140,9 @@ class Printer:
             term.text, term.binds = name, ATOM
 
     def _write_assignment(self, targets: Sequence[str], terms: Sequence[Term]) -> None:
+        if not targets:
+            self._write(terms[0].text)
+            return
         pairs = [
             (target, term.text) for target, term in zip(targets, terms, strict=True) if target != term.text
         ]
@@ -152,6 +166,10 @@ class Printer:
 
     def module(self, name: str, parameters: Sequence[str], summary: str) -> str:
         self.flush()
+        for defined, line in reversed(self._optional):
+            others = [each for each in self._lines if each != line]
+            if not re.search(rf"\b{defined}\b", re.sub("#.*", "", "\n".join(others))):
+                self._lines = others
         code = "\n".join(self._lines)
         used = sorted(vocabulary.NAMES.intersection(re.findall(r"\w+", re.sub("#.*", "", code))))
         imports = _listing("from fusedsl.codegen.cuda.primitives import (", used, ")")

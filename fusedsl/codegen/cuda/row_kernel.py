@@ -16,6 +16,8 @@ from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import exchange_bytes
 from fusedsl.schedule.loops.nest import ADDRESSED, ancestors
 
+_FORMS = {"squares": "sum of squared deviations", "exp": "sum of exponentials, scaled by the maximum"}
+
 
 class RowKernel:
     def __init__(self, kernel: Kernel, schedule: RowSchedule, cached_loads: Sequence[int]) -> None:
@@ -28,24 +30,27 @@ class RowKernel:
 
     def write(self) -> None:
         kernel, walk = self.kernel, self.walk
+        kernel.define("thread", "thread_index()")
+        if self.schedule.cluster > 1 and self.body.reductions:
+            kernel.line("cluster_started()")
         walk.place_thread()
         self._declare_caches()
-        if self.schedule.storage == "registers":
-            walk.start_row()
         if not self.body.column_sums:
-            self._write_row()
+            walk.place_row()
+            self.write_passes()
             return
         self._zero_column_totals()
         kernel.paragraph("Each block takes many rows, and adds up their columns as it goes.")
         with kernel.under("while block < row_blocks"):
-            self._write_row()
+            walk.place_row()
+            self.write_passes()
             if self.team.shared_bytes:
                 kernel.line("barrier()  # the next row reuses the shared memory")
             kernel.line("block = int32(block + block_count())")
         self._store_column_totals()
 
-    def _write_row(self) -> None:
-        self.walk.place_row()
+    def write_passes(self) -> None:
+        self.walk.start_held_row()
         passes = self.walk.plan.passes
         for number, each in enumerate(passes, 1):
             if each.roots:
@@ -58,7 +63,7 @@ class RowKernel:
         kernel, walk, values = self.kernel, self.walk, self.body.values
         streamed = self.schedule.storage != "registers"
         reductions = [at for at in each.folds if at not in self.column_totals]
-        work = [values[at].op.replace("_", " ") for at in each.folds]
+        work = [_FORMS.get(values[at].attr) or values[at].op.replace("_", " ") for at in each.folds]
         work += [f"store {kernel.array(store.access)}" for store in each.stores]
         summary = f"{title}{', '.join(dict.fromkeys(work))}."
         kernel.paragraph(summary[0].upper() + summary[1:])
@@ -74,11 +79,10 @@ class RowKernel:
         self.filled.update(at for at in each.loads if at in self.caches)
         self._each(accumulators, lambda accumulator: accumulator.end_row())
         self.team.merge(accumulators, for_all=not last)
+        if self.schedule.split and accumulators:
+            self.team.merge_parts(accumulators, walk.row_in_block)
         for accumulator in accumulators:
             kernel.known[accumulator.at] = (accumulator.state.places[-1], ATOM)
-            for at, value in enumerate(values):
-                if value.op == "state" and value.args == (accumulator.at,):
-                    kernel.known[at] = (accumulator.state.places[value.attr], ATOM)
 
     def _each(self, accumulators: Sequence[Accumulator], action: Callable[[Accumulator], None]) -> None:
         with self.team.each_row():
@@ -93,15 +97,13 @@ class RowKernel:
         if streamed:
             self._each(accumulators, lambda accumulator: accumulator.begin_tile())
         places = {} if streamed else tile.hold(at for at in each.held if at not in kernel.known)
-        counters = ["step"] * (tile.steps > 1) + ["lane"] * (tile.lanes > 1 and not self.schedule.outer)
-        first = f"{' + '.join(counters)} == 0" if counters else ""
         roots = (*each.roots, *places)  # a held value may feed only a load that has been made by now
         late = ancestors(self.body, roots, kernel.known)
         addressed = bool(each.stores) or any(values[at].op in ADDRESSED for at in late)
         with tile.step_loop(), tile.in_bounds(addressed), tile.points(roots, each.stores) as terms:
             tile.keep(places, terms)
             for accumulator in accumulators:
-                accumulator.take([terms[arg] for arg in accumulator.value.args], first)
+                accumulator.take([terms[arg] for arg in accumulator.value.args], tile.steps)
             for at in each.folds:
                 if at in self.column_totals:
                     total = kernel.reference(f"{self.column_totals[at]}[{tile.slot}]", values[at].dtype)
@@ -132,6 +134,9 @@ class RowKernel:
                     tile.copy_vector(
                         self.caches[at], position, arrays[at], values[at].dtype, at not in self.filled
                     )
+        # Rows of a table, whose numbers have only now been loaded.
+        later = tile.early_loads(ancestors(self.body, each.roots, kernel.known))
+        tile.load([at for at in later if tile.is_vector(values[at].attr)])
 
     def _declare_caches(self) -> None:
         kernel, values = self.kernel, self.body.values
@@ -160,6 +165,7 @@ class RowKernel:
         for store in stores:
             walk.bases[store.access] = ["part * part_stride"]
         totals = {store.access: self.column_totals[store.value] for store in stores}
+        walk.start_held_row()
         for tile in walk.tiles((), stores, last=False):
             with tile.step_loop(), tile.in_bounds():
                 tile.store_vectors(totals, tile.step_slot)

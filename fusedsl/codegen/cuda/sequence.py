@@ -2,150 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 from fusedsl.codegen.cuda import stages
-from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence
-from fusedsl.codegen.cuda.single import Parts, Sources, row_launch, transpose_launch
-from fusedsl.codegen.cuda.stages import Scratch
+from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence, Scratch
+from fusedsl.codegen.cuda.single import (
+    Memories,
+    row_launch,
+    short_row_launch,
+    stencil_launch,
+    transpose_launch,
+)
 from fusedsl.schedule.cuda import choose
 from fusedsl.schedule.cuda.device import DeviceProperties
 from fusedsl.schedule.cuda.facts import facts_of
 from fusedsl.schedule.cuda.pointwise import as_rows, pointwise_axes
 from fusedsl.schedule.cuda.rewrites import with_algorithms
 from fusedsl.schedule.cuda.rows import column_blocks, merge_schedule, part_span
-from fusedsl.schedule.cuda.schedules import CudaSchedule, PointwiseSchedule, RowSchedule, TransposeSchedule
+from fusedsl.schedule.cuda.schedules import (
+    CudaSchedule,
+    PointwiseSchedule,
+    RowSchedule,
+    ShortRowSchedule,
+    StencilSchedule,
+    TransposeSchedule,
+)
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, row_axes, varying_accesses
 from fusedsl.schedule.loops.nest import Access, Geometry, Nest
-from fusedsl.support.rounding import ceil_div, round_up
+from fusedsl.support.rounding import round_up
 
 
 def launches(nest: Nest, schedule: CudaSchedule, device: DeviceProperties) -> LaunchSequence:
     """The launches that run `nest`, in order. `schedule` must be one that `refusal` accepts."""
-    sequence = _Sequence(device)
-    sequence.add(nest, [("buffer", at) for at in range(len(nest.body.buffers))], schedule)
-    return LaunchSequence(tuple(sequence.scratch), tuple(sequence.launches))
+    memories = Memories([("buffer", at) for at in range(len(nest.body.buffers))], [])
+    found = _launches(nest, memories, schedule, device)
+    return LaunchSequence(tuple(memories.scratch), tuple(found))
 
 
-class _Sequence:
-    def __init__(self, device: DeviceProperties) -> None:
-        self.device = device
-        self.scratch: list[tuple[str, int]] = []
-        self.launches: list[KernelLaunch] = []
+def _launches(
+    nest: Nest, memories: Memories, schedule: CudaSchedule, device: DeviceProperties
+) -> list[KernelLaunch]:
+    match schedule:
+        case TransposeSchedule():
+            return [transpose_launch(nest, memories, schedule)]
+        case StencilSchedule():
+            return [stencil_launch(nest, memories, schedule)]
+        case ShortRowSchedule():
+            return [short_row_launch(nest, memories, schedule)]
+        case PointwiseSchedule():
+            axes = pointwise_axes(nest, schedule.flat)
+            return [row_launch("pointwise", nest, memories, as_rows(schedule), axes, shown=schedule)]
+        case RowSchedule(storage="registers", outer=False) if nest.body.column_sums:
+            return _rows_with_columns(nest, memories, schedule, device)
+        case RowSchedule() if facts_of(nest.body).has_columns:
+            return _rows_then_columns(nest, memories, schedule, device)
+    name, nest = nest.body.kind, Nest(with_algorithms(nest, schedule.storage == "registers"), nest.geometry)
+    if schedule.split and not nest.body.scans:
+        return _split_passes(nest, memories, schedule, device)
+    return [row_launch(name, nest, memories, schedule, row_axes(nest.geometry))]
 
-    def add(self, nest: Nest, sources: Sources, schedule: CudaSchedule) -> None:
-        if facts_of(nest.body).has_columns:
-            held = (
-                isinstance(schedule, RowSchedule) and schedule.storage == "registers" and not schedule.outer
-            )
-            if held and nest.body.column_sums:
-                assert isinstance(schedule, RowSchedule)
-                self._add_rows_with_columns(nest, sources, schedule)
-            else:
-                self._add_rows_then_columns(nest, sources, schedule)
-        elif isinstance(schedule, TransposeSchedule):
-            self.launches.append(transpose_launch(nest, sources, schedule))
-        elif isinstance(schedule, PointwiseSchedule):
-            axes, tiled = pointwise_axes(nest, schedule.flat), as_rows(schedule)
-            count = ceil_div(prod([nest.geometry.extents[axis] for axis in axes[1]]), tiled.tile_length)
-            self.launches.append(row_launch("pointwise", nest, sources, tiled, axes, Parts(count)))
-        else:
-            name = nest.body.kind
-            nest = Nest(with_algorithms(nest.body, schedule.storage == "registers"), nest.geometry)
-            if schedule.split:
-                self._add_split(nest, sources, schedule)
-            else:
-                self.launches.append(
-                    row_launch(name, nest, sources, schedule, row_axes(nest.geometry), Parts())
-                )
 
-    def _add_split(self, nest: Nest, sources: Sources, schedule: RowSchedule) -> None:
-        body, geometry = nest
-        axes = row_axes(geometry)
-        rows, length = geometry.rows, geometry.row_length
-        span = part_span(rows, length, schedule, self.device)
-        count = ceil_div(length, span)
-        cut = (
-            stages.split_scans(body)
-            if body.scans
-            else stages.split_reductions(body, varying_accesses(nest, axes[1]))
-        )
-        geometry, sources, by_part = self._with_scratch(geometry, sources, cut.scratch, axes[0], count)
-        for walks, stage in cut.bodies:
-            if walks == "points":
-                name = "fold_parts" if stage.reductions else "finish_parts"
-                parts = Parts(count, span, by_part, self._part_stride(geometry, axes[0]))
-                self.launches.append(row_launch(name, Nest(stage, geometry), sources, schedule, axes, parts))
-            else:
-                self._add_merge(Nest(stage, geometry), sources, axes[0], by_part, count)
+def _split_passes(
+    nest: Nest, memories: Memories, schedule: RowSchedule, device: DeviceProperties
+) -> list[KernelLaunch]:
+    axes = row_axes(nest.geometry)
+    span = part_span(nest.geometry.rows, nest.geometry.row_length, schedule, device)
+    bodies, scratch = stages.split_reductions(nest.body, varying_accesses(nest, axes[1]))
+    geometry, memories = _with_scratch(nest.geometry, memories, scratch, axes[0], nest.geometry.rows)
+    return [
+        row_launch(body.kind, Nest(body, geometry), memories, schedule, axes, span=span) for body in bodies
+    ]
 
-    def _add_rows_with_columns(self, nest: Nest, sources: Sources, schedule: RowSchedule) -> None:
-        cut = stages.split_column_sums(with_algorithms(nest.body, True))
-        axes = row_axes(nest.geometry)
-        blocks = column_blocks(nest.geometry.rows, schedule, self.device)
-        count = blocks * schedule.rows_per_block
-        geometry, sources, by_part = self._with_scratch(nest.geometry, sources, cut.scratch, axes[1], count)
-        (_, rows), (_, columns) = cut.bodies
-        parts = Parts(blocks, 0, by_part, self._part_stride(geometry, axes[1]))
-        self.launches.append(
-            row_launch("rows_and_columns", Nest(rows, geometry), sources, schedule, axes, parts)
-        )
-        self._add_merge(Nest(columns, geometry), sources, axes[1], by_part, count)
 
-    def _add_rows_then_columns(self, nest: Nest, sources: Sources, schedule: CudaSchedule) -> None:
-        rows, columns, scratch = stages.rows_then_columns(nest.body)
-        geometry, sources, _ = self._with_scratch(
-            nest.geometry, sources, scratch, row_axes(nest.geometry)[0], 1
-        )
-        if rows.stores:
-            self.add(Nest(rows, geometry), sources, schedule)
-        turned = Nest(columns, geometry._replace(reduced=tuple(not folded for folded in geometry.reduced)))
-        self.add(turned, sources, choose(turned, self.device))
+def _rows_with_columns(
+    nest: Nest, memories: Memories, schedule: RowSchedule, device: DeviceProperties
+) -> list[KernelLaunch]:
+    (rows, columns), scratch = stages.split_column_sums(with_algorithms(nest, True))
+    axes, length = row_axes(nest.geometry), nest.geometry.row_length
+    blocks = column_blocks(nest.geometry.rows, schedule, device)
+    count, stride = (
+        blocks * schedule.rows_per_block,
+        round_up(length, VECTOR_BYTES),
+    )  # which keeps vectors aligned
+    geometry, memories = _with_scratch(nest.geometry, memories, scratch, axes[1], count * stride)
+    first = row_launch(
+        "rows_and_columns", Nest(rows, geometry), memories, schedule, axes, column_parts=(blocks, stride)
+    )
+    # The second launch's rows are the columns, and its one reduced axis is the parts.
+    accesses = [
+        Access(offset, (*strides, stride if access >= len(nest.geometry.accesses) else 0))
+        for access, (offset, strides) in enumerate(geometry.accesses)
+    ]
+    merged = Nest(columns, geometry._replace(extents=(*geometry.extents, count), accesses=tuple(accesses)))
+    turned = axes[1], (len(geometry.extents),)
+    return [first, row_launch("merge_parts", merged, memories, merge_schedule(length), turned)]
 
-    def _add_merge(
-        self, nest: Nest, sources: Sources, kept: Axes, by_part: Sequence[int], count: int
-    ) -> None:
-        """A launch whose rows are the indices along `kept`, and whose one reduced axis is the parts."""
-        body, geometry = nest
-        stride = self._part_stride(geometry, kept)
-        accesses = tuple(
-            [
-                Access(offset, (*strides, stride if access in by_part else 0))
-                for access, (offset, strides) in enumerate(geometry.accesses)
-            ]
-        )
-        merged = Nest(body, geometry._replace(extents=(*geometry.extents, count), accesses=accesses))
-        schedule = merge_schedule(prod([geometry.extents[axis] for axis in kept]), bool(body.scans))
-        axes = (kept, (len(geometry.extents),))
-        self.launches.append(row_launch("merge_parts", merged, sources, schedule, axes, Parts()))
 
-    @staticmethod
-    def _part_stride(geometry: Geometry, axes: Axes) -> int:
-        """Elements from one part's copy to the next. A long copy is padded, to keep vectors aligned."""
-        size = prod([geometry.extents[axis] for axis in axes])
-        return size if size == 1 else round_up(size, VECTOR_BYTES)
+def _rows_then_columns(
+    nest: Nest, memories: Memories, schedule: RowSchedule, device: DeviceProperties
+) -> list[KernelLaunch]:
+    (rows, columns), scratch = stages.rows_then_columns(nest.body)
+    across = row_axes(nest.geometry)[0]
+    geometry, memories = _with_scratch(nest.geometry, memories, scratch, across, nest.geometry.rows)
+    first = _launches(Nest(rows, geometry), memories, schedule, device) if rows.stores else []
+    turned = Nest(columns, geometry._replace(reduced=tuple(not folded for folded in geometry.reduced)))
+    return first + _launches(turned, memories, choose(turned, device), device)
 
-    def _with_scratch(
-        self, geometry: Geometry, sources: Sources, scratch: Sequence[Scratch], axes: Axes, count: int
-    ) -> tuple[Geometry, Sources, list[int]]:
-        """Allocate `scratch`, dense over `axes`. Also returns the accesses that have a copy per part."""
-        strides, size = [0] * len(geometry.extents), 1
-        for axis in reversed(axes):
-            strides[axis], size = size, size * geometry.extents[axis]
-        stride = self._part_stride(geometry, axes)
-        accesses, sources, by_part = list(geometry.accesses), list(sources), []
-        for item in scratch:
-            if item.by_part:
-                by_part.append(len(accesses))
-            accesses.append(Access(-stride if item.lag else 0, tuple(strides)))
-            if not item.lag:
-                sources.append(("scratch", len(self.scratch)))
-                self.scratch.append((item.dtype, stride * count if item.by_part else size))
-        alignments = geometry.alignments + (VECTOR_BYTES,) * (len(sources) - len(geometry.alignments))
-        reach = max(geometry.reach, stride * count)
-        return (
-            geometry._replace(accesses=tuple(accesses), alignments=alignments, reach=reach),
-            sources,
-            by_part,
-        )
+
+def _with_scratch(
+    geometry: Geometry, memories: Memories, dtypes: tuple[str, ...], axes: Axes, size: int
+) -> tuple[Geometry, Memories]:
+    """Add a buffer of `size` elements for each of `dtypes`, with an access that is dense over `axes`."""
+    strides = [0] * len(geometry.extents)
+    for at, axis in enumerate(axes):
+        strides[axis] = prod([geometry.extents[later] for later in axes[at + 1 :]])
+    sources = list(memories.sources)
+    for dtype in dtypes:
+        sources.append(("scratch", len(memories.scratch)))
+        memories.scratch.append(Scratch(dtype, size))
+    wider = geometry._replace(
+        accesses=geometry.accesses + (Access(0, tuple(strides)),) * len(dtypes),
+        alignments=geometry.alignments + (VECTOR_BYTES,) * len(dtypes),
+        reach=max(geometry.reach, size),
+    )
+    return wider, Memories(sources, memories.scratch)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from fusedsl.codegen.cuda import vocabulary
 from fusedsl.graph.primitives import FLOATS, INTEGERS
 from fusedsl.schedule.cuda.device import MAX_THREADS, WARP
+from fusedsl.support.rounding import ceil_div
 
 __all__ = sorted(vocabulary.NAMES)
 
@@ -104,6 +106,11 @@ def load_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) -> 
 read_vector = load_vector
 
 
+def load_vector_if(wanted: bool, array: Any, at: int, tile: list[Any], slot: int, count: int) -> None:
+    for lane in range(count):
+        tile[slot + lane] = load_if(wanted, array, at + lane)
+
+
 def store_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) -> None:
     for lane in range(count):
         array[at + lane] = tile[slot + lane]
@@ -114,10 +121,18 @@ def _rounded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *others: type(x)(function(*map(np.float64, (x, *others))))
 
 
+def _fma(x: Any, y: Any, z: Any) -> Any:
+    rough = np.longdouble(x) * y + z
+    if isinstance(x, np.float32) or not 0 < abs(rough) + abs(x * y) < 1e308:
+        return type(x)(rough)
+    return np.float64(Fraction(x) * Fraction(y) + Fraction(z))  # which a long double is too short for
+
+
 _NOT_IN_NUMPY = {
     "erf": _rounded(math.erf),
+    "exp10": _rounded(lambda x: np.float_power(10, x)),
     "erfc": _rounded(math.erfc),
-    "fma": lambda x, y, z: type(x)(np.longdouble(x) * y + z),
+    "fma": _fma,
     "power": _rounded(np.float_power),  # np.power takes a square root for a scalar 0.5
     "ldexp": lambda x, exponent: np.ldexp(x, np.int32(exponent)),
 }
@@ -187,6 +202,17 @@ def to_bfloat16(x: np.float32) -> int:
     return 0x7FFF if x != x else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
+def _in_halves(
+    op: str, widen: Callable[[int], Any], narrow: Callable[[Any], int]
+) -> Callable[[int, int], int]:
+    return lambda x, y: narrow(getattr(np, op)(widen(x), widen(y)))
+
+
+globals().update({f"{op}_float16": _in_halves(op, from_float16, to_float16) for op in vocabulary.HALF_OPS})
+globals().update({f"{op}_bfloat16": _in_halves(op, from_bfloat16, to_bfloat16) for op in vocabulary.HALF_OPS})
+divide_float16 = np.divide
+
+
 def _simulator() -> Any:
     """numba's simulator puts a module for the current thread in place of a kernel's `cuda`."""
     from numba.cuda.simulator.kernel import _get_kernel_context
@@ -234,3 +260,36 @@ def shuffle_xor(value: Any, mask: int) -> Any:
 def shuffle_up(value: Any, distance: int) -> Any:
     lane = thread_index() % WARP
     return shuffle(value, lane - distance if lane >= distance else lane)
+
+
+# Blocks run one at a time, so whatever one waits for is there already.
+
+
+def arrives_last(counters: Any, at: int, count: int) -> bool:
+    counters[at] = (counters[at] + 1) % count
+    return bool(counters[at] == 0)
+
+
+def take_ticket(words: Any) -> int:
+    words[0] += 1
+    return int(words[0]) - 1
+
+
+def publish(dtype: Integer | Float, words: Any, at: int, value: Any) -> None:
+    bits = int.from_bytes(dtype.dtype.type(value).tobytes(), "little")
+    for half in range(ceil_div(dtype.dtype.itemsize, 4)):
+        words[at + half] = 1 << 32 | (bits >> 32 * half) & 0xFFFFFFFF
+
+
+def wait_for(dtype: Integer | Float, words: Any, at: int) -> Any:
+    found = [int(words[at + half]) for half in range(ceil_div(dtype.dtype.itemsize, 4))]
+    if not all(word >> 32 for word in found):
+        raise RuntimeError("a block waits for one that has not started")
+    return _plain(np.array(found).astype(np.uint32).view(dtype.dtype)[0])
+
+
+def _needs_a_cluster(*arguments: Any) -> Any:
+    raise NotImplementedError("numba's simulator runs one block at a time: plan with arch='sm_80'")
+
+
+cluster_started = cluster_wait = cluster_barrier = in_block = _needs_a_cluster

@@ -1,4 +1,7 @@
-"""Merges the states of a team's members: by shuffles within a warp, and shared memory between warps."""
+"""Merges the states of those that share a row.
+
+A warp's meet by shuffles, a block's and a cluster's in shared memory, and a split row's in global memory.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,29 @@ from fusedsl.schedule.cuda.device import WARP
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.cuda.shared_memory import array_bytes
 
+ARRIVALS = "arrivals"  # the workspace that counts, for each block of rows, its parts that are done
+
 
 class Team:
     def __init__(self, kernel: Kernel, schedule: RowSchedule) -> None:
         self.kernel, self.schedule = kernel, schedule
         self.lanes = schedule.vector if schedule.outer else 1
         self.shared_bytes = 0  # handed out so far
+        self._has_met = False
 
     def shared_array(self, wish: str, dtype: str, slots: int) -> str:
         name = self.kernel.fresh(wish)
         self.kernel.line(f"{name} = shared_memory({dtype}, {self.shared_bytes})")
         self.shared_bytes += array_bytes(dtype, slots)
         return name
+
+    def told_by_first_thread(self, wish: str, text: str) -> str:
+        """One thread works out an integer, and all get it."""
+        word = self.shared_array(wish, "int32", 1)
+        with self.kernel.under("if thread == 0"):
+            self.kernel.line(f"{word}[0] = int32({text})")
+        self.kernel.line("barrier()")
+        return f"{word}[0]"
 
     def each_row(self) -> AbstractContextManager[None]:
         return self.kernel.under(f"for lane in unrolled({self.lanes})" if self.lanes > 1 else None)
@@ -38,8 +52,56 @@ class Team:
         else:
             self._merge_inner(accumulators, for_all)
 
+    def merge_parts(self, accumulators: Sequence[Accumulator], row: Sequence[str]) -> None:
+        """All blocks of a split row end here but the last to arrive. `row` counts from the block's first."""
+        kernel, schedule = self.kernel, self.schedule
+        place = kernel.narrowed([times("(block * parts + part)", schedule.rows_per_block), *row])
+
+        def fields(accumulator: Accumulator) -> list[str]:
+            arrays = (kernel.workspace[accumulator.at, field] for field in range(len(accumulator.fields)))
+            return [f"{array}[{place}]" for array in arrays]
+
+        kernel.paragraph(
+            "Leave this part's states. The last block to do so merges all parts, in their order."
+        )
+        with kernel.under("if member == 0" if schedule.team > 1 else None), self.each_row():
+            for accumulator in accumulators:
+                kernel.assign(fields(accumulator), accumulator.state.get())
+        kernel.line("barrier()")
+        is_last = self.told_by_first_thread(
+            "is_last", f"arrives_last({kernel.workspace[ARRIVALS]}, block, parts)"
+        )
+        with kernel.under(f"if {is_last} == 0"):
+            kernel.line("return")
+        with self.each_row():
+            for accumulator in accumulators:
+                accumulator.state.set(accumulator.combiner.start())
+        kernel.line(f"part = {kernel.index}(member)")
+        with kernel.under("while part < parts"):
+            with self.each_row():
+                for accumulator in accumulators:
+                    typed = zip(fields(accumulator), accumulator.state.dtypes, strict=True)
+                    accumulator.merge(tuple(kernel.term(Spelling(text), dtype) for text, dtype in typed))
+            kernel.line(f"part = {kernel.index}(part + {schedule.team})")
+        self.merge(accumulators, for_all=False)
+
+    def _merge_cluster(self, accumulators: Sequence[Accumulator]) -> None:
+        """Each block writes its state to all. So none is reached past the barrier, when it may be gone."""
+        kernel, blocks = self.kernel, self.schedule.cluster
+        if not self._has_met:
+            kernel.line("cluster_wait()")
+            self._has_met = True
+        own = f"block_index() & {blocks - 1}"
+        read = self._exchange(
+            accumulators, blocks, f"thread < {blocks}", own, "in_block({}, thread)", "cluster_barrier()"
+        )
+        for accumulator in accumulators:
+            accumulator.state.set(read(accumulator, f"thread & {blocks - 1}"))
+        self._butterfly(accumulators, 1, blocks)
+
     def _merge_inner(self, accumulators: Sequence[Accumulator], for_all: bool) -> None:
-        team, threads = self.schedule.team, self.schedule.threads
+        threads = self.schedule.threads
+        team = min(self.schedule.team, threads)
         self._butterfly(accumulators, 1, min(team, WARP))
         if team > WARP:
             warps = team // WARP
@@ -48,6 +110,9 @@ class Team:
             for accumulator in accumulators:
                 accumulator.state.set(read(accumulator, at))
             self._butterfly(accumulators, 1, warps)
+        if self.schedule.cluster > 1:
+            self._broadcast(accumulators, "0")
+            self._merge_cluster(accumulators)
         if for_all:
             self._broadcast(accumulators, "0" if team >= WARP else f"thread & {WARP - team}")
 
@@ -93,7 +158,13 @@ class Team:
         return tuple(self.kernel.term(Spelling(template), field.dtype, field) for field in state)
 
     def _exchange(
-        self, accumulators: Sequence[Accumulator], slots: int, writer: str | None, own: str
+        self,
+        accumulators: Sequence[Accumulator],
+        slots: int,
+        writer: str | None,
+        own: str,
+        target: str = "{}",
+        barrier: str = "barrier()",
     ) -> Callable[[Accumulator, str], State]:
         """Put the states in shared memory at `own`. Returns a function that reads them back."""
         kernel = self.kernel
@@ -106,8 +177,11 @@ class Team:
         }
         with kernel.under(writer and f"if {writer}"), self.each_row():
             for accumulator in accumulators:
-                kernel.assign([f"{array}[{own}]" for array in arrays[accumulator]], accumulator.state.get())
-        kernel.line("barrier()")
+                kernel.assign(
+                    [f"{target.format(array)}[{own}]" for array in arrays[accumulator]],
+                    accumulator.state.get(),
+                )
+        kernel.line(barrier)
 
         def read(accumulator: Accumulator, at: str) -> State:
             fields = zip(arrays[accumulator], accumulator.state.dtypes, strict=True)

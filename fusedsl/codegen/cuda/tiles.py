@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
+from fusedsl.codegen.cuda.cheaper import cheaper_term
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.printer import Term
 from fusedsl.codegen.cuda.spelling import ATOM, COMPARISON, Spelling, storage_type
-from fusedsl.graph.primitives import ITEMSIZE, SCANS
+from fusedsl.graph.primitives import HALVES, ITEMSIZE, SCANS
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES
 from fusedsl.schedule.loops.nest import LOADS, Store, ancestors
 
@@ -28,7 +29,8 @@ class Tile:
     position: Callable[[int], str]  # of an access, at the first lane of this step
     locate: Callable[[], None] = lambda: None  # prints what `position` relies on
     guard: str | None = None  # whether this step is in bounds
-    remaining: str | None = None  # the elements from this step on, if a vector may be partial
+    whole: str | None = None  # whether all its lanes are, if a vector may be partial
+    lane_guard: str | None = None  # and then whether this lane is
     is_single: bool = False  # one element, which plain variables can hold
     pointers: dict[int, str] = field(default_factory=dict)  # for accesses that count from the tile
 
@@ -58,7 +60,7 @@ class Tile:
 
     @contextmanager
     def each_lane(self) -> Iterator[None]:
-        with self.lane_loop(), self.kernel.under(self.remaining and f"if lane < {self.remaining}"):
+        with self.lane_loop(), self.kernel.under(self.lane_guard and f"if {self.lane_guard}"):
             yield
 
     def array(self, access: int) -> str:
@@ -72,16 +74,18 @@ class Tile:
         stride = self._lane_stride(access)
         return self.position(access) + ("" if stride == "0" else f" + {times('lane', stride)}")
 
-    def _whole_or_partial(self, whole: Sequence[str], partial: Sequence[str]) -> None:
-        """Print vector accesses, and the same lane by lane for a vector that the row ends in."""
+    def _whole_or_partial(
+        self, items: Sequence[int], as_vector: Callable[[int], None], by_lane: Callable[[int], None]
+    ) -> None:
+        """Print vector accesses, and the same lane by lane for a vector that the row starts or ends in."""
         kernel = self.kernel
-        with kernel.under(self.remaining and f"if {self.remaining} >= {self.lanes}"):
-            for line in whole:
-                kernel.line(line)
-        if self.remaining and partial:
+        with kernel.under(self.whole and f"if {self.whole}"):
+            for item in items:
+                as_vector(item)
+        if self.whole and items:
             with kernel.under("else"), self.each_lane():
-                for line in partial:
-                    kernel.line(line)
+                for item in items:
+                    by_lane(item)
 
     def _scalar_load(self, access: int, position: str) -> str:
         array = self.array(access)
@@ -105,7 +109,7 @@ class Tile:
         if self.is_single or not loads:
             return {}
         plain = [at for at in loads if values[at].op == "load"]
-        vectors = [at for at in plain if self.lanes > 1 and self._is_vector(values[at].attr)]
+        vectors = [at for at in loads if self.is_vector(values[at].attr)]
         once = [at for at in plain if self._lane_stride(values[at].attr) == "0" and at not in whole]
         arrays, slots = {}, {}
         for at in loads:
@@ -113,32 +117,41 @@ class Tile:
             arrays[at] = kernel.declare(f"{kernel.array(values[at].attr)}_tile", values[at].dtype, count)
             slots[at] = f"{arrays[at]}[{self.slot if at not in once else 'step' if self.steps > 1 else 0}]"
 
-        def by_lane(at: int) -> str:
-            return f"{slots[at]} = {self._scalar_load(values[at].attr, self.lane_position(values[at].attr))}"
+        def by_lane(at: int) -> None:
+            if at in plain:
+                kernel.line(
+                    f"{slots[at]} = {self._scalar_load(values[at].attr, self.lane_position(values[at].attr))}"
+                )
+            else:
+                kernel.assign([slots[at]], [self.as_stored(self.compute([at])[at])])
 
-        def as_vector(at: int) -> str:
-            access = values[at].attr
-            source = f"{self.array(access)}, {self.position(access)}"
-            function = "read_vector" if kernel.is_written(access) else "load_vector"
-            return f"{function}({source}, {arrays[at]}, {self.step_slot}, {self.lanes})"
+        def as_vector(at: int) -> None:
+            access, args = values[at].attr, values[at].args
+            position, place = self.position(access), f"{arrays[at]}, {self.step_slot}, {self.lanes}"
+            if at in plain:
+                function = "read_vector" if kernel.is_written(access) else "load_vector"
+                kernel.line(f"{function}({self.array(access)}, {position}, {place})")
+                return
+            kernel.define("lane", "0")  # whose mask and displacement hold for the whole vector
+            terms = self.compute(args)
+            call = (
+                f"load_vector_if({{0}}, {self.array(access)}, {position}{' + {1}' * len(args[1:])}, {place})"
+            )
+            kernel.statement(Spelling(call, needs=(0, ATOM)), *(terms[arg] for arg in args))
 
         with self.step_loop(), self.in_bounds():
-            self._whole_or_partial([as_vector(at) for at in vectors], [by_lane(at) for at in vectors])
+            self._whole_or_partial(vectors, as_vector, by_lane)
             for at in once:
-                kernel.line(by_lane(at))
+                by_lane(at)
             with self.each_lane():
-                for at in plain:
+                for at in loads:
                     if at not in vectors and at not in once:
-                        kernel.line(by_lane(at))
-                masked = [at for at in loads if at not in plain]
-                terms = self.compute(masked)
-                for at in masked:
-                    kernel.assign([slots[at]], [self.as_stored(terms[at])])
+                        by_lane(at)
         for at in loads:
             kernel.know_stored(at, slots[at])
         return arrays
 
-    def _is_vector(self, access: int) -> bool:
+    def is_vector(self, access: int) -> bool:
         return self.kernel.patterns[access].vectorised and self._lane_stride(access) == "1"
 
     def copy_vector(self, shared: str, position: str, array: str, dtype: str, saving: bool) -> None:
@@ -162,17 +175,23 @@ class Tile:
                 text, binds = kernel.known[at]
                 terms[at] = kernel.reference(text, values[at].dtype, binds)
         for at in needed:
-            terms[at] = self._term(at, [terms[arg] for arg in values[at].args])
+            terms[at] = self._term(at, terms)
         return terms
 
-    def _term(self, at: int, operands: Sequence[Term]) -> Term:
+    def _term(self, at: int, terms: Mapping[int, Term]) -> Term:
         kernel = self.kernel
         value = kernel.body.values[at]
+        operands = [terms[arg] for arg in value.args]
         if value.op == "index":
-            return kernel.term(Spelling(f"{value.dtype}({self.lane_position(value.attr)})"), value.dtype)
+            is_steady = kernel.patterns[value.attr].vectorised and kernel.body.accesses[value.attr] is None
+            position = self.position(value.attr) if is_steady else self.lane_position(value.attr)
+            is_typed = position.startswith(f"{value.dtype}(") and position.endswith(")")
+            return kernel.term(Spelling(position if is_typed else f"{value.dtype}({position})"), value.dtype)
         if value.op not in LOADS:
-            term = kernel.apply(value.op, value.dtype, *operands)
-            term.name = value.name and kernel.named(at, value.name)
+            term = cheaper_term(kernel, value, terms) or kernel.apply(value.op, value.dtype, *operands)
+            # A half takes the name of its widened form, which later arithmetic may not need.
+            named = operands[0] if operands[0].dtype in HALVES and not operands[0].text else term
+            named.name = named.name or (value.name and kernel.named(at, value.name))
             return term
         array, position = self.array(value.attr), self.lane_position(value.attr)
         if value.op == "load":
@@ -198,7 +217,7 @@ class Tile:
                 f"{kernel.array(store.access)}_vector", values[store.value].dtype, self.lanes
             )
             for store in stores
-            if store.level != "flag" and self._is_vector(store.access)
+            if store.level != "flag" and self.is_vector(store.access)
         }
         with self.each_lane():
             prepare()
@@ -225,24 +244,27 @@ class Tile:
     def store_vectors(self, arrays: dict[int, str], first: str) -> None:
         """Write each of `arrays`, from slot `first` on, through its access."""
         lane = first if self.lanes == 1 else "lane" if first == "0" else f"{first} + lane"
-        by_lane = {access: f"{self._element(access)} = {array}[{lane}]" for access, array in arrays.items()}
-        vectors = [access for access in arrays if self._is_vector(access)]
-        whole = [
-            f"store_vector({self.array(at)}, {self.position(at)}, {arrays[at]}, {first}, {self.lanes})"
-            for at in vectors
-        ]
-        self._whole_or_partial(whole, [by_lane[access] for access in vectors])
+
+        def by_lane(access: int) -> None:
+            self.kernel.line(f"{self._element(access)} = {arrays[access]}[{lane}]")
+
+        def as_vector(access: int) -> None:
+            target = f"{self.array(access)}, {self.position(access)}"
+            self.kernel.line(f"store_vector({target}, {arrays[access]}, {first}, {self.lanes})")
+
+        self._whole_or_partial([access for access in arrays if self.is_vector(access)], as_vector, by_lane)
         with self.each_lane():
             for access in arrays:
-                if access not in vectors:
-                    self.kernel.line(by_lane[access])
+                if not self.is_vector(access):
+                    by_lane(access)
 
     def hold(self, values: Iterable[int]) -> dict[int, str]:
         """Declare places that keep `values` for later code; `keep` fills them."""
         kernel, places = self.kernel, {}
         for at in values:
             value = kernel.body.values[at]
-            noun = f"{kernel.array(value.attr)}_value" if value.op in LOADS else _NOUNS.get(value.op, "value")
+            noun = _NOUNS.get(value.op, "holds" if value.dtype == "bool" else "value")
+            noun = f"{kernel.array(value.attr)}_value" if value.op in LOADS else noun
             if self.is_single:
                 places[at] = kernel.named(at, value.name or noun)
             else:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fusedsl.codegen.cuda.kernel import Kernel, times
 from fusedsl.codegen.cuda.tiles import Tile
+from fusedsl.schedule.cuda.device import WARP
 from fusedsl.schedule.cuda.passes import plan_passes
 from fusedsl.schedule.cuda.schedules import RowSchedule
 from fusedsl.schedule.loops.nest import LOADS, Store, ancestors
@@ -25,9 +26,12 @@ class Walk:
         self.along = range(layout.across, layout.across + layout.along)
         varying = (pattern.access for pattern in layout.patterns if any(pattern.strides[layout.across :]))
         self.plan = plan_passes(kernel.body, frozenset(varying))
-        self.teams = schedule.threads // schedule.team
+        self.teams = schedule.teams
         self.step_length = schedule.tile_length // schedule.steps
-        self.end = "end" if schedule.split and schedule.storage != "registers" else "row_length"
+        if kernel.body.scans:  # A warp, or across outer rows a thread, takes a stretch of its own.
+            self.step_length = 1 if schedule.outer else min(schedule.team, WARP) * schedule.vector
+        self.is_one_tile = schedule.storage == "registers" or (schedule.split and bool(kernel.body.scans))
+        self.end = "end" if schedule.split and not self.is_one_tile else "row_length"
         self.bases: dict[int, list[str]] = {}  # each access's position at the row's start, as terms
         lanes = schedule.vector if schedule.outer else 1
         self.row_tile = Tile(
@@ -44,66 +48,97 @@ class Walk:
         """Whether the last block may have teams beyond the last row."""
         return self.teams > 1
 
-    def place_thread(self) -> None:
+    @property
+    def slot(self) -> list[str]:
+        """The team's number in its block, as terms."""
+        return ["slot"] * (self.teams > 1)
+
+    @property
+    def row_in_block(self) -> list[str]:
+        lanes = self.row_tile.lanes
+        return [times(slot, lanes) for slot in self.slot] + ["lane"] * (lanes > 1)
+
+    def place_thread(self, place: str = "block_index()") -> None:
+        """`place` is the block's among all."""
         kernel, schedule = self.kernel, self.schedule
         inner, outer, count = (
             ("slot", "member", self.teams) if schedule.outer else ("member", "slot", schedule.team)
         )
-        kernel.line("thread = thread_index()")
-        if count == schedule.threads:
-            kernel.line(f"{inner}, {outer} = thread, 0")
+        if schedule.cluster > 1:
+            kernel.line(f"member = int32(({place} & {schedule.cluster - 1}) * {schedule.threads} + thread)")
+            place = f"int32({place} >> {schedule.cluster.bit_length() - 1})"
         else:
-            kernel.line(
-                f"{inner}, {outer} = int32(thread & {count - 1}), int32(thread >> {count.bit_length() - 1})"
-            )
+            is_all = count == schedule.threads
+            kernel.define(inner, "thread" if is_all else f"int32(thread & {count - 1})")
+            kernel.define(outer, "0" if is_all else f"int32(thread >> {count.bit_length() - 1})")
         if not schedule.split:
-            kernel.line("block = block_index()")
+            kernel.define("block", place)
         elif schedule.outer:  # neighbouring blocks take neighbouring memory
-            kernel.divide("block_index()", "row_blocks", "part", "block")
+            kernel.divide(place, "row_blocks", "part", "block")
         elif self.across:
-            kernel.divide("block_index()", "parts", "block", "part")
+            kernel.divide(place, "parts", "block", "part")
         else:
-            kernel.line("block, part = 0, block_index()")
+            kernel.define("block", "0")
+            kernel.define("part", place)
 
     def place_row(self) -> None:
         kernel, schedule = self.kernel, self.schedule
         lanes = self.row_tile.lanes
         if self.has_spare_teams:
             kernel.line(f"row = {kernel.index}(block * {schedule.rows_per_block} + {times('slot', lanes)})")
-            kernel.line("live = row < rows")
+            kernel.define("live", "row < rows")
             kernel.line(
                 f"row = minimum(row, {kernel.index}(rows - {lanes}))  # spare teams repeat the last, unseen"
             )
         elif self.across:
-            kernel.line(f"row = {kernel.index}({times('block', lanes)})")
+            kernel.define("row", f"{kernel.index}({times('block', lanes)})")
+        self.locate_row()
+
+    def locate_row(self) -> None:
+        """Find where each access has `row`."""
+        kernel, schedule = self.kernel, self.schedule
         kernel.unravel("row", self.across)
         coordinates = kernel.coordinates("row", self.across)
         names: dict[str, str] = {}
-        for access, pattern in kernel.patterns.items():
+        for access in kernel.patterns:
             terms = kernel.origin(access) + kernel.displacement(access, coordinates)
-            if pattern.by_part and schedule.split:
-                terms.append("part * part_stride")
             base = kernel.narrowed(terms)
             if terms and not base.isidentifier():
                 if base not in names:
                     names[base] = kernel.fresh(f"{kernel.array(access)}_row")
-                    kernel.line(f"{names[base]} = {base}")
+                    kernel.define(names[base], base)
                 terms = [names[base]]
             self.bases[access] = terms
+        if schedule.skew:
+            leader = next(access for access, pattern in kernel.patterns.items() if pattern.vectorised)
+            kernel.line(
+                f"skew = {kernel.index}({kernel.narrowed(self.bases[leader])} & {schedule.vector - 1})"
+            )
         if self.end == "end":
-            kernel.line(f"end = {kernel.index}(minimum(int64(part + 1) * span, int64(row_length)))")
+            end = f"int64(part + 1) * span{' - skew' * schedule.skew}"
+            kernel.define("end", f"{kernel.index}(minimum({end}, int64(row_length)))")
 
     @property
     def lead(self) -> str:
         """How far the thread's elements are from those of member 0."""
-        return times("member", 1 if self.schedule.outer else self.schedule.vector)
+        schedule = self.schedule
+        if schedule.outer:
+            return times("member", schedule.steps if self.kernel.body.scans else 1)
+        if self.step_length * schedule.steps == schedule.tile_length:
+            return times("member", schedule.vector)
+        own = times(f"(member & {WARP - 1})", schedule.vector)
+        return f"((member >> 5) * {self.step_length * schedule.steps} + {own})"
 
-    def start_row(self) -> None:
+    def start_held_row(self) -> None:
+        """Where there is only one tile, all passes share its `start` and `left`."""
+        if self.is_one_tile:
+            self._start_row(self.schedule.tile_length)
+            self.kernel.define("left", f"{self.kernel.index}(row_length - start)")
+
+    def _start_row(self, span: int | str) -> None:
         kernel, schedule = self.kernel, self.schedule
-        span = schedule.tile_length if schedule.storage == "registers" else "span"
-        kernel.line(f"start = {kernel.index}({f'part * {span} + ' if schedule.split else ''}{self.lead})")
-        if schedule.storage == "registers":
-            kernel.line(f"left = {kernel.index}(row_length - start)")
+        first = f"{f'part * {span} + ' * schedule.split}{self.lead}{' - skew' * schedule.skew}"
+        kernel.define("start", f"{kernel.index}({first})")
 
     def tiles(
         self, roots: Sequence[int], stores: Sequence[Store], last: bool, in_step: bool = False
@@ -120,10 +155,12 @@ class Walk:
             left, idle = f"where(live, {left}, {kernel.index}(0))", False
         advance = f"start = {kernel.index}(start + {schedule.tile_length})"
         with kernel.under("if live" if idle else None):
-            if schedule.storage == "registers":
+            if self.is_one_tile:
+                if in_step and self.has_spare_teams:
+                    kernel.line(f"left = {left}")
                 yield self._point_tile(kernel.layout.sure_steps, roots, stores)
                 return
-            self.start_row()
+            self._start_row("span")
             known = kernel.known
             if schedule.peel:
                 furthest = (
@@ -159,10 +196,12 @@ class Walk:
 
         pointers = {}
         for access in sorted(self._point_accesses(roots, stores)):
-            if is_dense(access) and schedule.steps > 1:
+            if access in kernel.staged:
+                pointers[access] = kernel.staged[access]
+            elif is_dense(access) and schedule.steps > 1:
                 pointers[access] = kernel.named(("pointer", access), f"{kernel.array(access)}_at")
                 first = kernel.narrowed([*self.bases[access], "start"])
-                kernel.line(f"{pointers[access]} = advance({kernel.array(access)}, {first})")
+                kernel.define(pointers[access], f"advance({kernel.array(access)}, {first})")
 
         def position(access: int) -> str:
             if is_dense(access):
@@ -174,28 +213,24 @@ class Walk:
                 kernel.displacement(access, coordinates) and not is_dense(access)
                 for access in kernel.patterns
             ):
-                kernel.line(f"column = {kernel.narrowed(column)}")
+                kernel.define("column", kernel.narrowed(column))
                 kernel.unravel("column", self.along)
 
         lane_axis = self.across.stop - 1 if schedule.outer else self.along.stop - 1
-        remaining = (
-            f"left - {skipped}".removesuffix(" - 0")
-            if kernel.layout.ragged and sure < schedule.steps
-            else None
-        )
-        guard = f"{skipped} < left" if schedule.steps > 1 else "left > 0"
-        guard = f"step < {sure} or {guard}" if sure else guard
-        tested = guard if sure < schedule.steps else None
+        may_end, unless_sure = sure < schedule.steps, f"step < {sure} or " * (sure > 0)
+        guard = unless_sure + (f"{skipped} < left" if schedule.steps > 1 else "left > 0") if may_end else None
+        whole, lane = [], []
+        if kernel.layout.ragged and may_end:
+            remaining = f"left - {skipped}".removesuffix(" - 0")
+            whole.append(f"{unless_sure}{remaining} >= {schedule.vector}")
+            lane.append(f"{unless_sure}lane < {remaining}")
+        if schedule.skew:
+            unless_later = "step > 0 or " * (schedule.steps > 1)
+            whole.append(f"{unless_later}start >= 0")
+            lane.append(f"{unless_later}start + lane >= 0")
+        guards = guard, _all_of(whole), _all_of(lane)
         return Tile(
-            kernel,
-            schedule.steps,
-            schedule.vector,
-            lane_axis,
-            position,
-            locate,
-            tested,
-            remaining,
-            pointers=pointers,
+            kernel, schedule.steps, schedule.vector, lane_axis, position, locate, *guards, pointers=pointers
         )
 
     def prepare_row_values(self, roots: Iterable[int]) -> None:
@@ -222,3 +257,7 @@ class Walk:
         kernel.paragraph("Store the row's results.")
         with kernel.under(f"if {' and '.join(tests)}" if tests else None), tile.points((), stores):
             pass
+
+
+def _all_of(tests: Sequence[str]) -> str | None:
+    return " and ".join(f"({test})" if len(tests) > 1 and " or " in test else test for test in tests) or None

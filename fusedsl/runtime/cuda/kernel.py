@@ -16,6 +16,7 @@ from fusedsl.schedule.cuda.device import WARP, DeviceProperties, nominal_device
 from fusedsl.support.rounding import ceil_div, round_up
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
+_PORTABLE_CLUSTER = 8  # blocks
 _REGISTER_UNIT = 256  # a warp gets its registers in multiples of this
 _WARP_SCHEDULERS = 4  # each has a quarter of the registers
 
@@ -25,14 +26,14 @@ class Cubin:
         self.report, self._image = compiler.unpack(built)
         self._functions: dict[Gpu, Any] = {}
 
-    def function_on(self, gpu: Gpu, device: DeviceProperties) -> Any:
+    def function_on(self, gpu: Gpu, device: DeviceProperties, cluster: int) -> Any:
         """The handle to launch, which is valid for as long as this object lives."""
         with gpu.lock:
             if gpu not in self._functions:
-                self._functions[gpu] = self._load(gpu, device)
+                self._functions[gpu] = self._load(gpu, device, cluster)
             return self._functions[gpu]
 
-    def _load(self, gpu: Gpu, device: DeviceProperties) -> Any:
+    def _load(self, gpu: Gpu, device: DeviceProperties, cluster: int) -> Any:
         api = gpu.api
         with gpu.current():
             module = check(api.cuModuleLoadData(self._image))
@@ -42,6 +43,9 @@ class Cubin:
             if device.shared_bytes_per_block > _SHARED_BYTES_WITHOUT_OPT_IN:
                 room = device.shared_bytes_per_block - self.report.static_shared_bytes
                 check(api.cuFuncSetAttribute(function, limit, room))
+            if cluster > _PORTABLE_CLUSTER:
+                larger = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                check(api.cuFuncSetAttribute(function, larger, 1))
         return function
 
 

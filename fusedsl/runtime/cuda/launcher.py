@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.codegen.cuda.launch import LaunchSequence
+from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
 from fusedsl.runtime.cuda.keepalive import loans_of
@@ -43,6 +43,19 @@ def _packer(pointers: int, dtypes: tuple[str, ...]) -> struct.Struct:
     return struct.Struct(f"<{pointers}Q" + "".join(_SLOT_FORMATS[dtype] for dtype in dtypes))
 
 
+def _cluster_config(api: Any, launch: KernelLaunch) -> Any:
+    if launch.cluster == 1:
+        return None
+    attribute, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = attribute.value.clusterDim
+    shape.x, shape.y, shape.z = launch.cluster, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, [attribute], 1
+    return config
+
+
 class Launcher:
     """Binds a nest's kernels to their sizes. They all read their parameters from one row of slots.
 
@@ -69,7 +82,8 @@ class Launcher:
         ]
         self._zeroed = [(at, result_bytes[at]) for at, result in enumerate(results) if result.zeroed]
         self._scratch = [
-            self._shelf_for(np.dtype(dtype).itemsize * count) for dtype, count in sequence.scratch
+            (self._shelf_for(np.dtype(each.dtype).itemsize * each.size), each.zeroed)
+            for each in sequence.scratch
         ]
 
         buffers = given + len(results)
@@ -93,7 +107,14 @@ class Launcher:
             ]
             self._tables.append(table := array("Q", [start + _SLOT_BYTES * slot for slot in slots]))
             shape = (*launch.grid, *launch.block, launch.shared_bytes)
-            self._launches.append((cubin.function_on(gpu, device), *shape, table.buffer_info()[0]))
+            self._launches.append(
+                (
+                    cubin.function_on(gpu, device, launch.cluster),
+                    *shape,
+                    table.buffer_info()[0],
+                    _cluster_config(gpu.api, launch),
+                )
+            )
 
     def _shelf_for(self, nbytes: int) -> Shelf:
         return self._pool.shelf(LEGACY_STREAM, block_size(nbytes))
@@ -116,7 +137,7 @@ class Launcher:
             row.append(block.pointer)
             results += (DeviceArray(shape, strides, dtype, gpu.name, block.pointer, handle, block),)
         scratch = []
-        for shelf in self._scratch:
+        for shelf, _ in self._scratch:
             scratch.append(
                 Block(shelf if stream is DEFAULT else self._pool.shelf(handle, shelf.size), stream)
             )
@@ -134,9 +155,16 @@ class Launcher:
                     gpu.order(other, handle)
                 for at, nbytes in self._zeroed:
                     check(api.cuMemsetD8Async(results[at].pointer, 0, nbytes, handle))
+                for block, (shelf, zeroed) in zip(scratch, self._scratch, strict=True):
+                    if zeroed:
+                        check(api.cuMemsetD8Async(block.pointer, 0, shelf.size, handle))
                 try:
                     self._pack(*row)
-                    for function, gx, gy, gz, bx, by, bz, shared, table in self._launches:
+                    for function, gx, gy, gz, bx, by, bz, shared, table, config in self._launches:
+                        if config:
+                            config.hStream = handle
+                            check(api.cuLaunchKernelEx(config, function, table, 0))
+                            continue
                         reply = api.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, handle, table, 0)
                         if reply != self._success:
                             check(reply)

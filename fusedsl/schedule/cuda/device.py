@@ -21,6 +21,12 @@ class DeviceProperties:
     shared_bytes_per_block: int  # the most that a kernel can opt in to
     shared_bytes_per_multiprocessor: int
 
+    @property
+    def max_cluster(self) -> int:
+        """Blocks. Every GPU with clusters takes 8, and whole data-centre ones 16."""
+        capability = int(self.arch.removeprefix("sm_").rstrip("af"))
+        return 1 if capability < 90 else 16 if capability < 110 and self.multiprocessors > 100 else 8
+
 
 # One well-known card for each compute capability.
 _CARDS = {

@@ -16,7 +16,7 @@ class Traffic(NamedTuple):
     buffer: int
     itemsize: int
     stored: bool
-    masked: bool  # read by load_if or gather, so never as a vector
+    masked: bool  # read by load_if or gather
 
 
 class BodyFacts(NamedTuple):
@@ -27,6 +27,7 @@ class BodyFacts(NamedTuple):
     cost: int  # rough instructions per point
     passes: int  # over a row, to finish every reduction and store
     has_columns: bool
+    has_masks: bool
 
 
 @lru_cache(BODIES_REMEMBERED)
@@ -47,4 +48,5 @@ def facts_of(body: Body) -> BodyFacts:
         cost=sum(ELEMENTWISE[value.op].cost for value in body.values if value.op in ELEMENTWISE),
         passes=max([1, *body.ready_after, *revisits]),
         has_columns=any(store.level == "column" for store in body.stores),
+        has_masks=bool(masked),
     )

@@ -9,7 +9,15 @@ from math import prod
 from fusedsl.schedule.cuda.device import LINE_BYTES, WARP, DeviceProperties
 from fusedsl.schedule.cuda.facts import Traffic, facts_of
 from fusedsl.schedule.cuda.schedules import PointwiseSchedule, RowSchedule, TransposeSchedule
-from fusedsl.schedule.cuda.survey import Axes, best_vector, bulk_traffic, row_axes, vector_refusal
+from fusedsl.schedule.cuda.survey import (
+    Axes,
+    best_vector,
+    bulk_traffic,
+    row_axes,
+    skew_refusal,
+    skewed_vector,
+    vector_refusal,
+)
 from fusedsl.schedule.loops.nest import Nest
 from fusedsl.support.rounding import ceil_div, clamp, next_power_of_two, round_up
 
@@ -37,15 +45,16 @@ def pointwise_axes(nest: Nest, flat: bool) -> tuple[Axes, Axes]:
 
 def as_rows(schedule: PointwiseSchedule) -> RowSchedule:
     """A pointwise kernel is a row kernel whose rows are split into single tiles."""
-    return RowSchedule(
-        schedule.threads, schedule.team, schedule.vector, schedule.steps, False, "registers", True
-    )
+    sizes = schedule.threads, schedule.team, schedule.vector, schedule.steps
+    return RowSchedule(*sizes, storage="registers", split=True, skew=schedule.skew)
 
 
 def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
     geometry, bulk = nest.geometry, bulk_traffic(nest)
     across, along = pointwise_axes(nest, flat=False)
-    vector = best_vector(geometry, bulk, along, tail_allowed=True)
+    vector = best_vector(nest, bulk, along, tail_allowed=True)
+    skewed = skewed_vector(nest, along, vector)
+    vector, skew = skewed or vector, bool(skewed)
     loaded = vector * (sum(item.itemsize for item in bulk if not item.stored) or bulk[0].itemsize)
     steps = clamp(next_power_of_two(ceil_div(BYTES_IN_FLIGHT, loaded)), 1, MAX_STEPS)
     if vector == 1:  # steps share the address arithmetic that lanes otherwise would
@@ -53,27 +62,30 @@ def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
     while steps > 1 and steps * vector * facts_of(nest.body).cost > MAX_UNROLLED_COST:
         steps //= 2
     if not across:
-        return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)
+        return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True, skew=skew)
     vectors = ceil_div(geometry.extents[along[0]], vector)
     # A scalar stencil spends most of its instructions on addresses, which a longer tile shares.
     longer = vector == 1 and steps == MAX_STEPS and 2 * steps * loaded <= MAX_BYTES_IN_FLIGHT
     for team, taken in [(THREADS, 2 * steps)] * longer + [(THREADS, steps), (WARP, steps)]:
         if vectors >= MIN_ROW_FILL * round_up(vectors, team * taken):
-            return PointwiseSchedule(THREADS, team, vector, taken, flat=False)
-    vector = best_vector(geometry, bulk, across + along, tail_allowed=False)
+            return PointwiseSchedule(THREADS, team, vector, taken, flat=False, skew=skew)
+    vector = best_vector(nest, bulk, across + along, tail_allowed=False)
     return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)
 
 
 def pointwise_alternatives(chosen: PointwiseSchedule) -> Iterator[PointwiseSchedule]:
     yield replace(chosen, steps=1)
-    yield replace(chosen, steps=1, vector=1)
+    yield replace(chosen, steps=1, vector=1, skew=False)
     yield replace(chosen, steps=2 * chosen.steps)
     yield replace(chosen, threads=256, team=256 if chosen.flat else chosen.team)
     yield replace(chosen, flat=not chosen.flat, team=chosen.threads)
 
 
 def pointwise_refusal(nest: Nest, schedule: PointwiseSchedule) -> str | None:
-    return vector_refusal(nest.geometry, pointwise_axes(nest, schedule.flat)[1], schedule.vector, True)
+    along = pointwise_axes(nest, schedule.flat)[1]
+    if schedule.skew:
+        return skew_refusal(nest, along, schedule.vector)
+    return vector_refusal(nest.geometry, along, schedule.vector, True)
 
 
 def transposed_axes(nest: Nest) -> tuple[Axes, list[Traffic]] | None:
@@ -101,7 +113,7 @@ def choose_transpose(nest: Nest, device: DeviceProperties) -> TransposeSchedule 
     if min(geometry.extents[down], geometry.extents[last]) < MIN_TRANSPOSED_EXTENT:
         return None
     direct = [item for item in bulk if item not in crossing]
-    sides = best_vector(geometry, crossing, (down,), False), best_vector(geometry, direct, (last,), False)
+    sides = best_vector(nest, crossing, (down,), False), best_vector(nest, direct, (last,), False)
     vector = min(*sides, MAX_TRANSPOSED_VECTOR)
     # Vectors of 8-byte elements reach all banks only from a tile that is one line wide.
     doubles = vector > 1 and any(item.itemsize == 8 for item in crossing)

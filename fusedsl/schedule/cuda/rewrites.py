@@ -11,13 +11,13 @@ The internal op "row_length" is the number of points in a row.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
-from fusedsl.graph.primitives import HALVES
-from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Store, Value, ancestors
+from fusedsl.graph.primitives import HALVES, REDUCTIONS
+from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Nest, Store, Value, ancestors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,6 +57,7 @@ class Rewriter:
 
     def copy(self, substitute: Callable[[int, Value], int | None]) -> None:
         """Take over each value, unless `substitute`, given it with its new args, adds another."""
+        self.moved = []
         for at, old in enumerate(self.body.values):
             value = replace(old, args=tuple(self.moved[arg] for arg in old.args))
             new = substitute(at, value)
@@ -81,8 +82,55 @@ class Rewriter:
 
 
 @per_body
-def with_algorithms(body: Body, in_registers: bool) -> Body:
+def with_answers(body: Body, answers: tuple[tuple[int, bool], ...]) -> Body:
+    """The body where the tests at these positions have these answers."""
+    rewriter = Rewriter(body)
+    rewriter.copy(_answering(rewriter, dict(answers)))
+    return rewriter.finish(rewriter.carried(body.stores))
+
+
+@per_body
+def with_interior(body: Body, answers: tuple[tuple[int, bool], ...]) -> Body:
+    """The body with each store twice: first all as they are, and then all as `with_answers` has them."""
+    rewriter = Rewriter(body)
+    rewriter.copy(lambda *_: None)
+    stores = rewriter.carried(body.stores)
+    rewriter.copy(_answering(rewriter, dict(answers)))
+    return rewriter.finish(stores + rewriter.carried(body.stores))
+
+
+def _answering(rewriter: Rewriter, answers: Mapping[int, bool]) -> Callable[[int, Value], int | None]:
+    """A substitute for `Rewriter.copy`, which drops the masks and choices that `answers` settle."""
+
+    def truth(at: int) -> bool | None:
+        value = rewriter.values[at]
+        return bool(value.number) if (value.op, value.dtype) == ("constant", "bool") else None
+
+    def substitute(at: int, value: Value) -> int | None:
+        if at in answers:
+            return rewriter.add("constant", "bool", attr=repr(answers[at]))
+        if value.op == "bitwise_and":
+            for one, other in (value.args, value.args[::-1]):
+                if truth(one) is not None:
+                    return other if truth(one) else one
+        if value.op == "where" and truth(value.args[0]) is not None:
+            return value.args[1 if truth(value.args[0]) else 2]
+        if value.op == "load_if" and truth(value.args[0]):
+            return rewriter.add("load", value.dtype, attr=value.attr, name=value.name)
+        return None
+
+    return substitute
+
+
+def with_algorithms(nest: Nest, in_registers: bool) -> Body:
     """Passes over registers are free, so they get two-pass forms; passes over memory are saved."""
+    fixed, length = nest.geometry.fixed_scalars, nest.geometry.row_length
+    return _with_algorithms(nest.body, in_registers, tuple([at for at, number in fixed if number == length]))
+
+
+@per_body
+def _with_algorithms(body: Body, in_registers: bool, lengths: tuple[int, ...]) -> Body:
+    """`lengths` are the scalars that equal the row's length."""
     rewriter = Rewriter(body)
     add = rewriter.add
 
@@ -93,6 +141,13 @@ def with_algorithms(body: Body, in_registers: bool) -> Body:
         if value.attr is not None:
             return None
         dtype = value.dtype
+        if value.op == "divide" and rewriter.values[value.args[0]].op in REDUCTIONS:
+            reduction, count = (rewriter.values[arg] for arg in value.args)
+            if count.op == "scalar" and count.attr in lengths:  # so that a variance finds this mean
+                name = value.name or (
+                    "mean" if (reduction.op, reduction.attr) == ("sum", None) else "variance"
+                )
+                return add("divide", dtype, value.args[0], add("row_length", dtype), name=name)
         if in_registers and value.op == "squared_deviations":
             mean = add("divide", dtype, add("sum", dtype, *value.args), add("row_length", dtype), name="mean")
             centred = add("subtract", dtype, *value.args, mean, name="centred")

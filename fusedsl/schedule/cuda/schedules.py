@@ -10,21 +10,57 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 Storage = Literal["registers", "shared", "stream"]
+_SKEWED = ", aligned to memory and not to the row"
 
 
 @dataclass(frozen=True)
 class PointwiseSchedule:
-    """Rows are the innermost axis or, if `flat`, the whole nest is one row. A team takes one tile."""
+    """Rows are the innermost axis or, if `flat`, the whole nest is one row. A team takes one tile.
+
+    `skew` is as in `RowSchedule`.
+    """
 
     threads: int
     team: int
     vector: int
     steps: int
     flat: bool
+    skew: bool = False
 
     def describe(self) -> str:
         shape = "flat" if self.flat else f"{self.team} to a row"
-        return f"{self.threads} threads, {shape}, each with {_tile(self.steps, self.vector)}"
+        tile = _tile(self.steps, self.vector)
+        return f"{self.threads} threads, {shape}, each with {tile}{_SKEWED * self.skew}"
+
+
+@dataclass(frozen=True)
+class StencilSchedule:
+    """A thread makes `steps` results down by `vector` along, and loads what they share once."""
+
+    threads: int
+    team: int  # threads along a row
+    vector: int
+    steps: int
+
+    def describe(self) -> str:
+        patch = f"{self.steps} x {self.vector}"
+        return f"{self.threads} threads, {self.team} to a row, each with a patch of {patch} results"
+
+
+@dataclass(frozen=True)
+class ShortRowSchedule:
+    """A thread takes `rows` whole rows. A block's rows come and go through shared memory, as vectors."""
+
+    threads: int
+    rows: int
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.threads * self.rows
+
+    def describe(self) -> str:
+        rows = f"{self.rows} whole row{'s' * (self.rows > 1)}"
+        return f"{self.threads} threads, each with {rows}, staged in shared memory"
 
 
 @dataclass(frozen=True)
@@ -45,12 +81,14 @@ class TransposeSchedule:
 class RowSchedule:
     """For reductions, normalisations and scans.
 
+    team     if it is larger than a block, it is a cluster of blocks, which hold the row in registers
     outer    neighbouring threads, and the lanes of a vector, take neighbouring rows, not
              neighbouring elements of one row
     storage  where a row waits between passes: in "registers" (it is one tile), in "shared" memory,
              or nowhere, so that each pass must "stream" it again
-    split    several blocks share each row, and a second launch merges their results in order
+    split    several blocks share each row, and their results are merged in a fixed order
     peel     the row's last, partial tile has code of its own, so the loop tests no bounds
+    skew     a row that starts inside a vector is walked from that vector's start, so all others are whole
     """
 
     threads: int
@@ -61,6 +99,22 @@ class RowSchedule:
     storage: Storage = "stream"
     split: bool = False
     peel: bool = False
+    skew: bool = False
+
+    @property
+    def teams(self) -> int:
+        """In a block."""
+        return max(self.threads // self.team, 1)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks of a team."""
+        return max(self.team // self.threads, 1)
+
+    @property
+    def padding(self) -> int:
+        """The most places that a walk passes before a row's first element."""
+        return self.vector - 1 if self.skew else 0
 
     @property
     def tile_length(self) -> int:
@@ -69,19 +123,21 @@ class RowSchedule:
 
     @property
     def rows_per_block(self) -> int:
-        return self.threads // self.team * (self.vector if self.outer else 1)
+        return self.teams * (self.vector if self.outer else 1)
 
     def describe(self) -> str:
         where = {"registers": "held in registers", "shared": "held in shared memory", "stream": "streamed"}
         return (
             f"{self.threads} threads, {self.team} to each {'outer' if self.outer else 'inner'} row, "
             f"each with {_tile(self.steps, self.vector)}, {where[self.storage]}"
+            f"{f' by a cluster of {self.cluster} blocks' if self.cluster > 1 else ''}"
+            f"{_SKEWED * self.skew}"
             f"{', last tile apart' if self.peel else ''}"
             f"{', split over blocks' if self.split else ''}"
         )
 
 
-CudaSchedule = PointwiseSchedule | TransposeSchedule | RowSchedule
+CudaSchedule = PointwiseSchedule | TransposeSchedule | StencilSchedule | ShortRowSchedule | RowSchedule
 
 
 def _tile(steps: int, vector: int) -> str:

@@ -27,16 +27,17 @@ def cached_loads(nest: Nest) -> tuple[int, ...]:
 
 @lru_cache(BODIES_REMEMBERED)
 def exchange_bytes(body: Body, schedule: RowSchedule) -> int:
-    """Shared memory through which the warps of a team merge their states."""
+    """Shared memory through which the warps and blocks of a team merge their states."""
     warps = schedule.threads // WARP
-    teams = schedule.threads // schedule.team
     if not schedule.outer:
-        slots = warps * (schedule.steps if body.scans else 1) if schedule.team > WARP else 0
+        slots = warps if min(schedule.team, schedule.threads) > WARP else 0
     else:
         groups = min(schedule.team, warps)
-        slots = groups * teams * schedule.vector if groups > 1 else 0
+        slots = groups * schedule.teams * schedule.vector if groups > 1 else 0
+    meets = schedule.split and bool(body.reductions or body.scans)  # which takes a word, to tell all threads
+    exchanges = [slots] * (1 + (meets and not body.scans)) + [schedule.cluster] * (schedule.cluster > 1)
     dtypes = [dtype for at in body.reductions + body.scans for dtype in state_dtypes(body, at)]
-    return sum(array_bytes(dtype, slots) for dtype in dtypes)
+    return sum(array_bytes(dtype, each) for dtype in dtypes for each in exchanges) + VECTOR_BYTES * meets
 
 
 def array_bytes(dtype: str, slots: int) -> int:
@@ -50,17 +51,17 @@ def state_dtypes(body: Body, at: int) -> tuple[str, ...]:
         return tuple(body.values[arg].dtype for arg in value.args)
     if value.op == "squared_deviations":
         return (value.dtype,) * 4
-    return (value.dtype,) * (2 if value.attr in ("exp", "merge exp") else 1)
+    return (value.dtype,) * (2 if value.attr == "exp" else 1)
 
 
 def cache_slots(row_length: int, schedule: RowSchedule) -> int:
     """The elements of each array of a block that holds its rows in shared memory."""
     per_step = schedule.tile_length // schedule.steps
-    return ceil_div(row_length, per_step) * schedule.threads * schedule.vector
+    return ceil_div(row_length + schedule.padding, per_step) * schedule.threads * schedule.vector
 
 
 def shared_bytes(nest: Nest, schedule: RowSchedule) -> int:
-    body = with_algorithms(nest.body, schedule.storage == "registers")
+    body = with_algorithms(nest, schedule.storage == "registers")
     total = exchange_bytes(body, schedule)
     if schedule.storage == "shared":
         itemsizes = sum(ITEMSIZE[body.values[at].dtype] for at in cached_loads(Nest(body, nest.geometry)))

@@ -186,6 +186,8 @@ class Geometry(NamedTuple):
     # caller gives say 1, for they may be unaligned even to their own type.
     alignments: tuple[int, ...]
     reach: int  # no position, in bounds or masked, gathered or not, is larger in magnitude
+    # The body's scalars, by number, whose values follow from the sizes. It may leave any out.
+    fixed_scalars: tuple[tuple[int, Any], ...] = ()
 
     @property
     def rows(self) -> int:

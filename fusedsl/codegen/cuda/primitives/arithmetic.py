@@ -12,12 +12,11 @@ from numba.cuda import types
 from fusedsl.codegen.cuda import vocabulary
 from fusedsl.codegen.cuda.primitives.llvm import (
     F32,
-    I16,
     I32,
     I64,
     call,
     emitting,
-    from_sm_80,
+    from_sm,
     intrinsic,
     ptx,
 )
@@ -75,7 +74,8 @@ def _extreme(dtype: Any, instruction: str, relation: str) -> Any:
     def emit(builder: Any, x: Any, y: Any) -> Any:
         if dtype != types.float32:
             return _pick(builder, dtype, relation, x, y)
-        return from_sm_80(
+        return from_sm(
+            80,
             builder,
             lambda: ptx(builder, f"{instruction}.NaN.f32 $0, $1, $2;", "=f,f,f", F32, x, y),
             lambda: _pick(builder, dtype, relation, x, y),
@@ -181,43 +181,3 @@ def bitcast(_: Any, dtype: Any, x: Any) -> Any:
         return builder.bitcast(arguments[1], context.get_value_type(dtype.dtype))
 
     return dtype.dtype(dtype, x), lower
-
-
-# Halves travel as uint16: numba's own half types call out to code that would have to be linked.
-
-
-@intrinsic
-def from_float16(_: Any, bits: Any) -> Any:
-    return emitting(types.float32(types.uint16), lambda b, x: ptx(b, "cvt.f32.f16 $0, $1;", "=f,h", F32, x))
-
-
-@intrinsic
-def to_float16(_: Any, x: Any) -> Any:
-    text, constraints = f"cvt.rn.f16.f{x.bitwidth} $0, $1;", "=h,f" if x == types.float32 else "=h,d"
-    return emitting(types.uint16(x), lambda builder, value: ptx(builder, text, constraints, I16, value))
-
-
-@intrinsic
-def from_bfloat16(_: Any, bits: Any) -> Any:
-    def emit(builder: Any, half: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.zext(half, I32), I32(16)), F32)
-
-    return emitting(types.float32(types.uint16), emit)
-
-
-@intrinsic
-def to_bfloat16(_: Any, x: Any) -> Any:
-    def round_to_even(builder: Any, value: Any) -> Any:
-        bits = builder.bitcast(value, I32)
-        bias = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
-        rounded = builder.trunc(builder.lshr(builder.add(bits, bias), I32(16)), I16)
-        return builder.select(builder.fcmp_unordered("!=", value, value), I16(0x7FFF), rounded)
-
-    def emit(builder: Any, value: Any) -> Any:
-        return from_sm_80(
-            builder,
-            lambda: ptx(builder, "cvt.rn.bf16.f32 $0, $1;", "=h,f", I16, value),
-            lambda: round_to_even(builder, value),
-        )
-
-    return emitting(types.uint16(types.float32), emit)

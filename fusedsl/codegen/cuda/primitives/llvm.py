@@ -39,7 +39,13 @@ def ptx(builder: Any, text: str, constraints: str, result: Any, *arguments: Any)
     return builder.asm(prototype, text, constraints, arguments, False)
 
 
-def from_sm_80(builder: Any, newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
+def ordered_ptx(builder: Any, text: str, constraints: str, result: Any, *arguments: Any) -> Any:
+    """PTX that runs as often as it is written, and that no access to memory moves across."""
+    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.asm(prototype, text, f"{constraints},~{{memory}}".lstrip(","), arguments, True)
+
+
+def from_sm(version: int, builder: Any, newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
     """One of two spellings. NVVM drops the other, so a kernel's source suits every architecture."""
     query = builder.module.globals.get("fusedsl_arch_query")
     if query is None:
@@ -48,7 +54,7 @@ def from_sm_80(builder: Any, newer: Callable[[], Any], older: Callable[[], Any])
         query.linkage, query.global_constant, query.initializer = "private", True, text
     arch = call(builder, "__nvvm_reflect", I32, query.gep([I32(0), I32(0)]))
     results = []
-    with builder.if_else(builder.icmp_signed(">=", arch, I32(800))) as branches:
+    with builder.if_else(builder.icmp_signed(">=", arch, I32(10 * version))) as branches:
         for branch, spelling in zip(branches, (newer, older), strict=True):
             with branch:
                 results.append((spelling(), builder.block))

@@ -8,18 +8,10 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
+from fusedsl.codegen.cuda import vocabulary
 from fusedsl.codegen.cuda.primitives.llvm import I16, I32, emitting, intrinsic, literal_intrinsic, ptx
 
-__all__ = [
-    "advance",
-    "load",
-    "load_if",
-    "load_vector",
-    "read_vector",
-    "registers",
-    "shared_memory",
-    "store_vector",
-]
+__all__ = [*vocabulary.MEMORY]
 
 SHARED_ADDRESS_SPACE = 3
 
@@ -75,18 +67,22 @@ def load(_: Any, array: Any, at: Any) -> Any:
     return emitting(array.dtype(array, types.int64), emit)
 
 
+def _loaded_if(builder: Any, condition: Any, address: Any, align: int | None = None) -> Any:
+    skipped = builder.block
+    with builder.if_then(condition):
+        loaded, taken = builder.load(address, align=align), builder.block
+    result = builder.phi(loaded.type)
+    result.add_incoming(loaded, taken)
+    result.add_incoming(loaded.type(None), skipped)
+    return result
+
+
 @intrinsic
 def load_if(_: Any, wanted: Any, array: Any, at: Any) -> Any:
     """`array[at]` if `wanted`, else zero."""
 
     def emit(builder: Any, condition: Any, pointer: Any, index: Any) -> Any:
-        skipped = builder.block
-        with builder.if_then(condition):
-            loaded, taken = builder.load(builder.gep(pointer, [index])), builder.block
-        result = builder.phi(loaded.type)
-        result.add_incoming(loaded, taken)
-        result.add_incoming(loaded.type(0), skipped)
-        return result
+        return _loaded_if(builder, condition, builder.gep(pointer, [index]))
 
     return emitting(array.dtype(types.boolean, array, types.int64), emit)
 
@@ -135,6 +131,11 @@ def _word_of(builder: Any, elements: list[Any], word: Any) -> Any:
     return reduce(builder.or_, shifted)
 
 
+def _spread(builder: Any, words: Any, first: Any, lanes: int) -> None:
+    for lane, element in enumerate(_unpack(builder, words, first.type.pointee, lanes)):
+        builder.store(element, builder.gep(first, [I32(lane)]))
+
+
 def _vector_reader(array: Any, tile: Any, count: Any, read_only: bool) -> Any:
     lanes = count.literal_value
     size = lanes * array.dtype.bitwidth // 8
@@ -143,9 +144,7 @@ def _vector_reader(array: Any, tile: Any, count: Any, read_only: bool) -> Any:
         words = builder.load(_as_words(builder, pointer, index, size), align=size)
         if read_only:
             _read_only(builder, words)
-        first = builder.gep(into, [slot])
-        for lane, element in enumerate(_unpack(builder, words, pointer.type.pointee, lanes)):
-            builder.store(element, builder.gep(first, [I32(lane)]))
+        _spread(builder, words, builder.gep(into, [slot]), lanes)
 
     return emitting(types.void(array, types.int64, tile, types.int64, count), emit)
 
@@ -160,6 +159,19 @@ def load_vector(_: Any, array: Any, at: Any, tile: Any, slot: Any, count: Any) -
 def read_vector(_: Any, array: Any, at: Any, tile: Any, slot: Any, count: Any) -> Any:
     """`load_vector` from memory that the kernel also writes."""
     return _vector_reader(array, tile, count, read_only=False)
+
+
+@literal_intrinsic
+def load_vector_if(_: Any, wanted: Any, array: Any, at: Any, tile: Any, slot: Any, count: Any) -> Any:
+    """`read_vector` if `wanted`, else zeros."""
+    lanes = count.literal_value
+    size = lanes * array.dtype.bitwidth // 8
+
+    def emit(builder: Any, condition: Any, pointer: Any, index: Any, into: Any, start: Any, _: Any) -> None:
+        words = _loaded_if(builder, condition, _as_words(builder, pointer, index, size), size)
+        _spread(builder, words, builder.gep(into, [start]), lanes)
+
+    return emitting(types.void(types.boolean, array, types.int64, tile, types.int64, count), emit)
 
 
 @literal_intrinsic
