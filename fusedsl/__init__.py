@@ -1,7 +1,7 @@
 """Fuse ordinary NumPy functions into GPU and CPU kernels."""
 
 from fusedsl import moved as _moved
-from fusedsl.api import device_methods as _device_methods  # noqa: F401
+from fusedsl.api import device_methods as _device_methods
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
 from fusedsl.exploring.search import explore
 from fusedsl.function import fuse
@@ -12,6 +12,7 @@ from fusedsl.runtime.cuda.streams import stream
 from fusedsl.runtime.pools import empty_pools
 from fusedsl.tracing.cut import cut
 
+_device_methods.install()
 _moved.forward_old_names()
 
 __version__ = "0.1.0"

@@ -14,6 +14,7 @@ from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import is_fusable
 from fusedsl.plan import Plan, Segment
 from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input, is_traceable
+from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import as_result, kind_of, note_writes, result_kinds
 from fusedsl.runtime.kinds.kind import Kind
@@ -84,8 +85,12 @@ def _on_views(function: Callable[..., Any], args: Any, kwargs: Any, kinds: dict[
 
 
 def _by_way_of_host(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Device arrays that have no operators are copied there and back."""
-    bare = [x for x in _each_once(args, kwargs) if is_device_array(x) and not hasattr(x, "__add__")]
+    """Device arrays are copied there and back, but for those of a library with operators of its own."""
+    bare = [
+        x
+        for x in _each_once(args, kwargs)
+        if type(x) is DeviceArray or (is_device_array(x) and not hasattr(x, "__add__"))
+    ]
     if not bare:
         return function(*args, **kwargs)
     backend = backend_for(as_device_array(bare[0]).device)

@@ -50,9 +50,14 @@ def _conform(result: Any, layout: Allocation, operands: Sequence[Any], step: Lib
     )
     if laid_out and is_own:
         return array
-    backend = backend_for(step.device)
-    host = backend_for("cpu").empty(layout)
-    host[...] = backend.download(array)
     if step.device == "cpu":
+        host = backend_for("cpu").empty(layout)
+        host[...] = array
         return host
-    return backend.view(backend.upload(host.ravel(order="K")), layout.shape, layout.strides, 0, layout.dtype)
+    # With its axes in the order of memory, the wanted layout is C order.
+    view = backend_for(step.device).view
+    axes = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
+    return view(
+        view(array, shape, strides, 0, array.dtype).copy(), layout.shape, layout.strides, 0, layout.dtype
+    )

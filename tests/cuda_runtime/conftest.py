@@ -4,8 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support import cupy_stand_in
 
 import fusedsl
+from fusedsl.backends.cuda import cupy_calls
 from fusedsl.runtime.cuda.driver import check, device_count, gpu_at
 
 
@@ -30,6 +32,12 @@ def new_stream(gpu):
             return int(check(on.api.cuStreamCreate(on.api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
     return make
+
+
+@pytest.fixture(params=["stand-in", "real"])
+def cupy(request, monkeypatch):
+    monkeypatch.setattr(cupy_calls, "module", cupy_calls.module.__wrapped__)
+    return pytest.importorskip("cupy") if request.param == "real" else cupy_stand_in.install(monkeypatch)
 
 
 class Foreign:

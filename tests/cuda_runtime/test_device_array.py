@@ -64,8 +64,8 @@ def test_basic_indexing_is_numpys(key):
     assert_array_equal(array[key].copy_to_host(), HOST[key], strict=True)
 
 
-@pytest.mark.parametrize("key", [3, (0, 0, 0, 0), [0, 1], np.array([0]), True, 1.0, (..., ...)], ids=repr)
-def test_other_indices_are_refused(key):
+@pytest.mark.parametrize("key", [3, (0, 0, 0, 0), [0, 3], np.array([0.5]), 1.0, (..., ...)], ids=repr)
+def test_bad_indices_are_refused(key):
     with pytest.raises(IndexError):
         to_device(HOST)[key]
 
@@ -88,9 +88,13 @@ def test_scalar_conversions():
         iter(array[0, 0, 0])
 
 
-def test_repr_shows_values_only_where_they_are_few():
+def test_repr_shows_the_values_that_numpys_would():
     assert repr(to_device([1, 2])) == "DeviceArray([1, 2], shape=(2,), dtype=int64, device='cuda:0')"
-    assert repr(to_device(np.zeros(5000))) == "DeviceArray(shape=(5000,), dtype=float64, device='cuda:0')"
+    for host in (np.arange(5000.0), np.arange(7 * 3 * 90).reshape(7, 3, 90)):
+        values = np.array2string(host, separator=", ", prefix="DeviceArray(")
+        assert "..." in values and repr(to_device(host)).startswith(
+            f"DeviceArray({values}, shape={host.shape}"
+        )
 
 
 @pytest.mark.parametrize("duplicate", [to_device, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])

@@ -218,3 +218,39 @@ def test_the_interface_holds_plain_python_values():
     assert {type(number) for number in numbers} == {int} and interface["data"][1] is False
     records = np.zeros(2, "i4,f4")
     assert np.dtype(to_device(records).__cuda_array_interface__["descr"]) == records.dtype
+
+
+class ArrayImpl:
+    """JAX's array of bfloat16: it has no CUDA Array Interface, and its capsules cannot say read-only."""
+
+    __module__ = "jaxlib._jax"
+
+    def __init__(self, array, devices=1):
+        self.array, self.sharding = array, SimpleNamespace(device_set=set(range(devices)))
+
+    def __dlpack__(self, stream, max_version=None):
+        return self.array.__dlpack__(stream=stream)
+
+    def __dlpack_device__(self):
+        if len(self.sharding.device_set) > 1:
+            raise BufferError("__dlpack__ only supported for unsharded arrays.")
+        return self.array.__dlpack_device__()
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array.copy_to_host()
+
+    def __add__(self, other):
+        return np.asarray(self) + other
+
+
+def test_a_jax_array_is_never_written():
+    x = ArrayImpl(to_device(HOST.astype(ml_dtypes.bfloat16)))
+    with pytest.raises(ValueError, match="read-only"):
+        fusedsl.fuse(lambda a: np.add(a, 1, out=a))(x)
+    assert_array_equal(fusedsl.fuse(lambda a: a + a)(x).copy_to_host(), 2 * HOST)
+
+
+def test_a_sharded_jax_array_is_left_to_jax():
+    x, f = ArrayImpl(to_device(HOST), devices=2), fusedsl.fuse(lambda a: a + 1)
+    assert_array_equal(f(x), HOST + 1)
+    assert "not traced" in f.plan(x).segments[0].reason

@@ -12,19 +12,10 @@ from support import cupy_stand_in
 
 import fusedsl
 from fusedsl import DeviceArray, fuse
-from fusedsl.backends.cuda import library
 
 pytestmark = pytest.mark.gpu
 
 X = np.linspace(-2, 2, 48, dtype=np.float32).reshape(4, 12)
-
-
-@pytest.fixture(params=["stand-in", "real"])
-def cupy(request, monkeypatch):
-    if request.param == "real":
-        return pytest.importorskip("cupy")
-    monkeypatch.setattr(library, "_module", lambda name: None)  # That route has its own stand-in.
-    return cupy_stand_in.install(monkeypatch)
 
 
 def test_arrays_come_back_as_cupys(cupy):
@@ -43,6 +34,20 @@ def test_arrays_come_back_as_cupys(cupy):
         assert_array_equal(doubled.get(), x.get() * 2)
         assert_allclose(total.get(), 48 * step, rtol=1e-5)
     assert f.cache_info().traces == 1
+
+
+def test_results_and_intermediates_come_from_cupys_pool_and_go_back(cupy, driver):
+    f, x, used = (
+        fuse(lambda x: fusedsl.cut(x * 2) + X),
+        cupy.asarray(X),
+        cupy.get_default_memory_pool().used_bytes,
+    )
+    f(x), gc.collect(), driver.calls.clear()
+    before, result = used(), f(x)
+    assert X.nbytes <= used() - before <= 512 and not driver.calls["cuEventRecord"]
+    assert_array_equal(result.get(), 3 * X)
+    del result
+    assert used() == before
 
 
 def test_the_first_array_of_a_library_decides_the_kind(cupy):
@@ -65,7 +70,10 @@ def test_kernels_are_ordered_with_the_current_stream(cupy, function, is_chosen, 
     monkeypatch.setattr(gpu.api, "cuLaunchKernel", lambda *args: seen.add(args[8]) or launch(*args))
     f, x = fuse(function), cupy.asarray(np.zeros(64, np.int32))
     x.get()
-    with cupy.cuda.ExternalStream(current), fusedsl.stream(chosen):
+    with (
+        cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, current))),
+        fusedsl.stream(chosen),
+    ):
         for value in (5, 6, 7):
             with gpu.current():
                 gpu.api.cuMemsetD32Async(x.data.ptr, value, 64, current)
@@ -145,32 +153,39 @@ def test_code_that_cannot_be_watched_calls_cupy_itself(cupy):
 
 
 def test_a_cuda_tensor_by_way_of_a_stand_in(monkeypatch, gpu, new_stream):
-    """`tests/kinds/test_torch.py` has the real ones."""
+    """`test_real_libraries.py` has the real ones."""
     torch = pytest.importorskip("torch")
 
-    class Tensor(cupy_stand_in.ndarray):
+    class Tensor:
         __module__ = "torch"
-        is_cuda, is_cpu, is_nested, requires_grad, layout = True, False, False, False, torch.strided
-        is_conj = is_neg = staticmethod(lambda: False)
+        is_cuda, is_nested, requires_grad, layout, dtype = True, False, False, torch.strided, torch.int32
+        is_conj = is_neg = is_inference = staticmethod(lambda: False)
 
-        def __init__(self, view):
-            self.memory = cupy_stand_in.ndarray(view)
-            self.shape, self.dtype, self.device = view.shape, torch.int32, SimpleNamespace(index=0)
-            self.data_ptr, self.untyped_storage = lambda: view.pointer, lambda: view
-            self.stride = lambda: [step // 4 for step in view.strides]
+        def __init__(self, shape, steps, memory):
+            self.array = cupy_stand_in.ndarray(
+                shape, np.dtype(np.int32), memory, tuple(4 * step for step in steps)
+            )
+            self.shape, self.stride, self.data_ptr, self.get_device = (
+                shape,
+                lambda: steps,
+                lambda: memory.ptr,
+                int,
+            )
 
-    current, written = new_stream(), []
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=current))
-    monkeypatch.setattr(torch, "from_dlpack", lambda view: Tensor(cupy_stand_in.from_dlpack(view)._view))
+    def empty_strided(shape, steps, dtype, device):
+        made.append(Tensor(shape, steps, cupy_stand_in.alloc(4 * int(np.prod(shape)))))
+        return made[-1]
+
+    current, written, made = new_stream(), [], []
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: current, raising=False)
+    monkeypatch.setattr(torch, "empty_strided", empty_strided)
     monkeypatch.setattr(torch.autograd.graph, "increment_version", written.append)
-    memory = fusedsl.to_device(np.zeros((8, 8), np.int32))
-    memory.copy_to_host()
-    f, x = fuse(lambda x: np.add(x, 1, out=x) * 2), Tensor(memory[:, ::2])
     with cupy_stand_in.Stream(current):
+        f, x = fuse(lambda x: np.add(x, 1, out=x) * 2), Tensor((8, 4), (8, 2), cupy_stand_in.alloc(256))
         for value in (5, 6, 7):
             with gpu.current():
-                gpu.api.cuMemsetD32Async(memory.pointer, value, 64, current)
+                gpu.api.cuMemsetD32Async(x.data_ptr(), value, 64, current)
             result = f(x)
-            assert type(result) is Tensor and written.pop() is x
-            assert_array_equal(result.memory.get(), np.full((8, 4), 2 * value + 2))
-            assert_array_equal(x.memory.get(), value + 1)
+            assert result is made[-1] and written.pop() is x
+            assert_array_equal(result.array.get(), np.full((8, 4), 2 * value + 2))
+            assert_array_equal(x.array.get(), value + 1)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fusedsl import DeviceArray, to_device
-from fusedsl.backends.cuda import library, matmul
+from fusedsl.backends.cuda import cupy_calls, matmul
 from fusedsl.backends.cuda.library import call_library
 from fusedsl.errors import FusionWarning
 
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fusedsl.errors
 
 @pytest.fixture(autouse=True)
 def without_cupy(monkeypatch):
-    monkeypatch.setattr(library, "_cupy_twin", lambda function: None)
+    monkeypatch.setattr(cupy_calls, "_counterpart", lambda function: None)
 
 
 def run(function, *args, **kwargs):

@@ -28,7 +28,7 @@ def test_a_warm_call_only_launches(driver):
     from numba import cuda
 
     centred = fuse(lambda x: x - x.mean())
-    x = cuda.to_device(np.ones(100_000, np.float32))
+    x = cuda.to_device(np.ones(1_000_000, np.float32))
     centred(x).copy_to_host()
     centred(x)
     driver.calls.clear()
@@ -78,3 +78,14 @@ def test_what_cannot_fit_is_a_memory_error(nbytes):
     with pytest.raises(MemoryError, match="cuda:0"):
         allocate(nbytes)
     assert to_device(7).item() == 7
+
+
+@pytest.mark.gpu
+def test_exports_to_another_stream_soon_stop_costing_driver_calls(pool, driver, new_stream):
+    consumer = new_stream()
+    for _ in range(2):
+        driver.calls.clear()
+        for _ in range(200):
+            allocate(1000).__dlpack__(stream=consumer)
+    assert (driver.calls["cuMemAlloc"], driver.calls["cuMemFree"]) == (0, 0)
+    assert driver.calls["cuCtxSynchronize"] <= 4

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import fusedsl
 from fusedsl import fuse, to_device
 from fusedsl.runtime.cuda.driver import check
+from fusedsl.runtime.cuda.keepalive import MAX_PENDING
 
 pytestmark = pytest.mark.gpu
 
@@ -171,3 +172,42 @@ def test_threads_do_not_mix_their_parameters(new_stream):
 
     with ThreadPoolExecutor(16) as threads:
         assert_array_equal([*threads.map(count_up, range(16))], 1 + 30 * np.arange(16)[:, None] * ONES)
+
+
+def test_dropped_inputs_do_not_pile_up(gpu, driver, foreign):
+    inputs = [foreign() for _ in range(3 * MAX_PENDING)]
+    alive, ended, query = weakref.WeakSet(inputs), set(), driver._api.cuEventQuery
+    # Work ends only when the host waits for it.
+    driver.cuEventSynchronize = lambda event: ended.add(int(event)) or driver._api.cuEventSynchronize(event)
+    driver.cuEventQuery = lambda event: (
+        ended.discard(int(event)) or query(event)
+        if int(event) in ended
+        else (gpu.api.CUresult.CUDA_ERROR_NOT_READY,)
+    )
+    while inputs:
+        plus(inputs.pop(), 1)
+    assert MAX_PENDING <= len(alive) <= MAX_PENDING + 2
+
+
+def test_a_handle_that_comes_back_waits_for_the_work_of_its_last_stream(gpu, driver, new_stream):
+    """No emulator reuses a handle, so this looks at the order of the driver's calls."""
+    handle, seen = new_stream(), []
+    driver.cuEventRecord = lambda event, on: (
+        seen.append(("record", int(event), on)) or driver._api.cuEventRecord(event, on)
+    )
+    driver.cuStreamWaitEvent = lambda on, event, flags: (
+        seen.append(("wait", int(event), on)) or driver._api.cuStreamWaitEvent(on, event, flags)
+    )
+    with fusedsl.stream(handle):
+        x = to_device(ONES)
+    increment(x)
+    (_, last, _), count = seen[-1], len(seen)
+    with fusedsl.stream(handle):
+        assert seen[count - 1 :] == [("record", last, handle), ("wait", last, handle)]
+
+
+def test_a_download_waits_for_its_copy(driver):
+    x = to_device(ONES)
+    driver.calls.clear()
+    x.copy_to_host()
+    assert driver.calls["cuStreamSynchronize"] == 1

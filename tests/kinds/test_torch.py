@@ -256,3 +256,25 @@ def test_work_is_ordered_with_pytorchs_current_stream():
             x += 1
             assert (f(x) + 1).min().item() == 3
     assert torch.as_tensor(fusedsl.to_device(np.ones(3)), device="cuda").sum().item() == 3
+
+
+@pytest.mark.parametrize("make", [torch.inference_mode()(torch.clone), lambda x: x[0].expand(4, -1)])
+def test_a_write_that_pytorch_would_refuse_is_refused(make):
+    increment, x = fuse(lambda a: np.add(a, 1, out=a)), make(torch.zeros(4, 3))
+    increment(torch.zeros(4, 3))
+    with pytest.raises(ValueError, match="read-only"):
+        increment(x)
+    assert not x.any() and fuse(lambda a: a + 1)(x).all()
+
+
+def test_an_inference_tensor_is_written_in_inference_mode():
+    with torch.inference_mode():
+        assert fuse(lambda a: np.add(a, 1, out=a))(torch.zeros(3)).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_trace_is_refused():
+    affine = fuse(lambda a: 2 * a + 1)
+    affine(torch.ones(3))
+    with pytest.raises(FusionError, match="constant"):
+        torch.jit.trace(lambda t: affine(t) + t, torch.ones(3))

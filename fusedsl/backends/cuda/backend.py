@@ -11,7 +11,7 @@ from fusedsl.backends.interface import Kernel, Schedule
 from fusedsl.codegen.cuda import launches
 from fusedsl.codegen.cuda.launch import LaunchSequence
 from fusedsl.runtime.cuda.array import DeviceArray, new_array, upload, view_of
-from fusedsl.runtime.cuda.driver import check, device_attribute, device_count, gpu_at
+from fusedsl.runtime.cuda.driver import device_attribute, device_count, gpu_at
 from fusedsl.runtime.cuda.kernel import Cubin, CudaKernel, cubin_of
 from fusedsl.runtime.cuda.launcher import Launcher
 from fusedsl.runtime.kernel_cache import MAX_KERNELS
@@ -104,12 +104,7 @@ class CudaBackend:
         return self._spills.get(_keys_of(launches(nest, schedule, self.properties)), 0)
 
     def empty(self, allocation: Allocation) -> DeviceArray:
-        gpu = gpu_at(self.index)
-        array = new_array(gpu, allocation.shape, allocation.strides, allocation.dtype)
-        if allocation.zeroed and array.nbytes:
-            with gpu.current():
-                check(gpu.api.cuMemsetD8Async(array.pointer, 0, array.nbytes, array.stream))
-        return array
+        return new_array(gpu_at(self.index), allocation)
 
     def view(
         self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: np.dtype[Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from math import prod
@@ -12,13 +13,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusedsl.runtime.cuda import dlpack, streams
+from fusedsl.runtime.cuda.captures import Capture, beside_captures, capture_on, is_capturing, refuse_capture
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check, gpu_named
-from fusedsl.runtime.cuda.keepalive import Loan, loans_of
+from fusedsl.runtime.cuda.keepalive import keepalive_of
 from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
-from fusedsl.runtime.cuda.streams import current_stream
+from fusedsl.runtime.cuda.streams import Stream, current_stream
+from fusedsl.runtime.launching import Allocation
 from fusedsl.runtime.strides import c_strides, is_c_contiguous, offset_bounds
 
-_MAX_ELEMENTS_IN_REPR = 1000
+_NEEDS_THE_HOST = "what needs values on the host: a branch, a print, a check of indices, or an op in NumPy"
 # A view whose gaps pass both of these is packed on the device before it is copied to the host.
 _MAX_GAP_BYTES = 1 << 22
 _MAX_GAP_RATIO = 3
@@ -47,7 +50,7 @@ class DeviceArray:
         device: str,
         pointer: int,
         stream: int,
-        owner: Block | Loan,
+        owner: object,
         writeable: bool = True,
     ) -> None:
         self.shape = shape
@@ -56,7 +59,7 @@ class DeviceArray:
         self.device = device
         self.pointer = pointer  # of the first element
         self.stream = stream  # covers all pending work on the memory
-        self.owner = owner
+        self.owner = owner  # a Block, a Foreign, LibraryMemory, or a tensor or CuPy array
         self.writeable = writeable
 
     @property
@@ -88,8 +91,11 @@ class DeviceArray:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> DeviceArray:
-        """A view. An index that picks one element gives a 0-d array."""
-        parts = [_basic_index(part) for part in (key if isinstance(key, tuple) else (key,))]
+        """A view, unless there are arrays among the indices. One element is a 0-d array."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(map(_is_basic_index, parts)):
+            return self._indexed(key)
+        parts = tuple([operator.index(part) if isinstance(part, SupportsIndex) else part for part in parts])
         # NumPy does the index arithmetic, on an array whose elements are never read.
         whole = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         picked = whole[(*parts,) if ... in parts else (*parts, ...)]
@@ -111,6 +117,14 @@ class DeviceArray:
     if TYPE_CHECKING:  # `api/device_methods.py` adds what needs a kernel
 
         def copy(self) -> DeviceArray: ...
+        def _indexed(self, key: Any) -> DeviceArray: ...
+
+    def tolist(self) -> Any:
+        return self.copy_to_host().tolist()
+
+    def __jax_array__(self) -> Any:
+        """JAX's functions and operators ask for this. They get a copy, for their arrays must never change."""
+        return sys.modules["jax"].dlpack.from_dlpack(self.copy())
 
     def item(self) -> Any:
         if self.size != 1:
@@ -154,10 +168,29 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device={self.device!r}"
-        if not 0 < self.size <= _MAX_ELEMENTS_IN_REPR:
+        if not self.size:
             return f"DeviceArray({facts})"
-        values = np.array2string(self.copy_to_host(), separator=", ", prefix="DeviceArray(")
+        options = np.get_printoptions()
+        is_long = self.size > options["threshold"]
+        shown = self._corners(options["edgeitems"]) if is_long else self.copy_to_host()
+        values = np.array2string(
+            shown, separator=", ", prefix="DeviceArray(", threshold=0 if is_long else None
+        )
         return f"DeviceArray({values}, {facts})"
+
+    def _corners(self, edge: int) -> np.ndarray[Any, Any]:
+        """What NumPy prints of a long array: both ends of each long axis, with one element between them."""
+        axes = zip(self.shape, self.strides, strict=True)
+        pairs = [
+            ((2, (n - edge) * step), (edge, step)) if n > 2 * edge else ((1, 0), (n, step))
+            for n, step in axes
+        ]
+        shape, strides = zip(*(each for pair in pairs for each in pair), strict=True)
+        ends = view_of(self, shape, strides, 0, self.dtype).copy_to_host()
+        ends = ends.reshape([a * b for (a, _), (b, _) in pairs])
+        for axis in np.flatnonzero(np.greater(self.shape, 2 * edge)):
+            ends = np.insert(ends, edge, ends.take(0, axis), axis)
+        return ends
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -203,25 +236,21 @@ class DeviceArray:
         capsule = dlpack.capsule_of(tensor, self.__dlpack_device__(), max_version, copied=bool(copy))
         if consumer != -1 and not consumer == self.stream == array.stream:
             gpu = gpu_named(self.device)
-            with gpu.current():
-                gpu.order(array.stream, consumer)
+            if is_capturing(gpu, array.stream) == is_capturing(gpu, streams.shareable(consumer)):
+                with gpu.current():
+                    gpu.order(array.stream, consumer)
             if isinstance(array.owner, Block):
-                array.owner.reusable = False
+                array.owner.is_exported = True
         return capsule
 
 
-def _basic_index(part: Any) -> Any:
-    if part is None or part is ... or isinstance(part, slice):
-        return part
-    if (
+def _is_basic_index(part: Any) -> bool:
+    is_integer = (
         isinstance(part, SupportsIndex)
         and not isinstance(part, bool | np.bool_)
         and not getattr(part, "ndim", 0)
-    ):
-        return operator.index(part)
-    raise IndexError(
-        "a DeviceArray's indices are integers, slices, ... and None; arrays work inside a fused function"
     )
+    return is_integer or part is None or part is ... or isinstance(part, slice)
 
 
 def view_of(
@@ -233,13 +262,32 @@ def view_of(
     )
 
 
-def new_array(
-    gpu: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
-) -> DeviceArray:
-    """Dense, uninitialised, and on the thread's stream."""
-    stream = current_stream(gpu.index)
-    block = Block(pool_of(gpu).shelf(stream.handle, block_size(prod(shape) * dtype.itemsize)), stream)
-    return DeviceArray(shape, strides, dtype, gpu.name, block.pointer, stream.handle, block)
+class LibraryMemory:
+    """From another library's allocator, which reuses it only in the order of `stream`."""
+
+    __slots__ = ("allocation", "memory", "pointer", "stream")
+
+    def __init__(
+        self, memory: Any, pointer: int, stream: Stream, allocation: Allocation | None = None
+    ) -> None:
+        self.memory, self.pointer, self.stream = memory, pointer, stream
+        self.allocation = allocation  # that `memory` is an array for, if it is
+
+
+def new_array(gpu: Gpu, allocation: Allocation) -> DeviceArray:
+    """From the thread's allocator, on its stream."""
+    stream, (shape, strides, dtype, zeroed) = current_stream(gpu.index), allocation
+    nbytes = prod(shape) * dtype.itemsize
+    if stream.library:
+        owner = stream.library.allocate(allocation, gpu.index, stream)
+    else:
+        owner = Block(
+            pool_of(gpu).shelf(capture_on(gpu, stream.home) or stream.home, block_size(nbytes)), stream
+        )
+    if zeroed and nbytes:
+        with gpu.current():
+            check(gpu.api.cuMemsetD8Async(owner.pointer, 0, nbytes, stream.home))
+    return DeviceArray(shape, strides, dtype, gpu.name, owner.pointer, stream.home, owner)
 
 
 def _unpickled(host: np.ndarray[Any, Any], device: str) -> DeviceArray:
@@ -250,7 +298,13 @@ def upload(gpu: Gpu, host: np.ndarray[Any, Any]) -> DeviceArray:
     if host.dtype.hasobject:
         raise TypeError(f"an array of {host.dtype} holds Python objects, and cannot go to a GPU")
     host = np.asarray(host, host.dtype if host.dtype.isnative else host.dtype.newbyteorder("="), order="C")
-    array, api = new_array(gpu, host.shape, c_strides(host.shape, host.itemsize), host.dtype), gpu.api
+    allocation, stream = (
+        Allocation(host.shape, c_strides(host.shape, host.itemsize), host.dtype),
+        current_stream(gpu.index),
+    )
+    if capture := capture_on(gpu, stream.handle):
+        return _upload_for_graph(gpu, host, allocation, stream, capture)
+    array, api = new_array(gpu, allocation), gpu.api
     if host.nbytes:
         with gpu.current():
             check(api.cuMemcpyHtoDAsync(array.pointer, host.ctypes.data, host.nbytes, array.stream))
@@ -261,14 +315,36 @@ def upload(gpu: Gpu, host: np.ndarray[Any, Any]) -> DeviceArray:
     return array
 
 
+def _upload_for_graph(
+    gpu: Gpu, host: np.ndarray[Any, Any], allocation: Allocation, stream: Stream, capture: Capture
+) -> DeviceArray:
+    """A replay would read the host's memory anew. So it is copied now, to memory that no kernel reuses."""
+    api, pool = gpu.api, pool_of(gpu)
+    shelf = pool.shelf(capture, block_size(host.nbytes))
+    shelf.pointers.append(pool.allocate(shelf))  # which is the next to be taken
+    capture.hold(block := Block(shelf, stream))
+    with beside_captures(gpu):
+        aside = check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            check(api.cuMemcpyHtoDAsync(block.pointer, host.ctypes.data, host.nbytes, aside))
+            check(api.cuStreamSynchronize(aside))
+        finally:
+            api.cuStreamDestroy(aside)
+    return DeviceArray(
+        host.shape, allocation.strides, host.dtype, gpu.name, block.pointer, stream.handle, block
+    )
+
+
 def _read(array: DeviceArray, pointer: int, host: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     gpu = gpu_named(array.device)
-    loans = loans_of(gpu)
+    keepalive = keepalive_of(gpu)
+    for stream in {array.stream, current_stream(gpu.index).handle}:
+        refuse_capture(gpu, stream, _NEEDS_THE_HOST)
     with gpu.current():
         with gpu.lock:
-            loans.fence_all()
-        # A copy into ordinary host memory returns only when it is complete.
+            keepalive.fence_all()
         check(gpu.api.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, array.stream))
+        check(gpu.api.cuStreamSynchronize(array.stream))
         with gpu.lock:
-            loans.return_finished()
+            keepalive.release_finished()
     return host

@@ -91,6 +91,7 @@ class Gpu:
         self.lock = threading.RLock()
         with self.current():
             self._join_event = self.new_event()
+        self._marks: dict[int, Any] = {}  # by handle, an event after our latest work on that stream
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's device for a while."""
@@ -104,6 +105,24 @@ class Gpu:
         with self.lock:
             check(self.api.cuEventRecord(self._join_event, first))
             check(self.api.cuStreamWaitEvent(then, self._join_event, 0))
+
+    def hold_back(self, stream: int, until: int, is_captured: bool = False) -> None:
+        """`order(until, stream)`, for work on `until` that used memory of `stream`."""
+        self.order(until, stream)
+        if stream in self._marks and not is_captured:
+            self.mark(stream)
+
+    # A destroyed stream's work goes on, and a new stream may get its handle, and so its idle memory.
+
+    def mark(self, stream: int) -> None:
+        with self.lock:
+            event = self._marks.get(stream) or self._marks.setdefault(stream, self.new_event())
+            check(self.api.cuEventRecord(event, stream))
+
+    def resume(self, stream: int) -> None:
+        """Wait for the latest `mark` of this handle, which costs nothing if the stream is the same."""
+        if event := self._marks.get(stream):
+            check(self.api.cuStreamWaitEvent(stream, event, 0))
 
 
 opened: dict[int, Gpu] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from fusedsl.runtime.cuda import dlpack
 from fusedsl.runtime.cuda.array import DeviceArray, upload
 from fusedsl.runtime.cuda.driver import api, check, gpu_at, gpu_named
-from fusedsl.runtime.cuda.keepalive import Loan
+from fusedsl.runtime.cuda.keepalive import Foreign
 from fusedsl.runtime.cuda.streams import current_stream, handle_of, shareable
 from fusedsl.runtime.strides import c_strides
 
@@ -19,9 +20,11 @@ QUICK_TYPES: set[type] = {DeviceArray}
 _NO_VIEW: tuple[object, Any] = (object(), None)
 
 
-def is_device_array(obj: object) -> bool:
+def is_device_array(obj: Any) -> bool:
     if type(obj) in QUICK_TYPES:
         return True
+    if _is_jax_array(obj) and len(obj.sharding.device_set) > 1:
+        return False  # It has no one address, so the plain function runs, with JAX's operators.
     return not isinstance(obj, type) and (
         hasattr(obj, "__cuda_array_interface__") or _offers_cuda_dlpack(obj)
     )
@@ -45,7 +48,8 @@ def as_device_array(obj: Any) -> DeviceArray:
     says_all = interface is not None and interface["version"] >= 3 and interface["typestr"][1:] != "V2"
     if not says_all and _offers_cuda_dlpack(obj):
         array = _from_dlpack(obj)
-        array.writeable &= interface is None or not interface["data"][1]
+        # JAX's arrays are immutable, which its capsules have no way to say.
+        array.writeable &= (interface is None or not interface["data"][1]) and not _is_jax_array(obj)
     elif interface is not None:
         array = _from_interface(obj, interface)
     else:
@@ -65,6 +69,11 @@ def to_device(array: Any, device: int | str = 0) -> DeviceArray:
     return source.copy() if source.device == gpu.name else upload(gpu, source.copy_to_host())
 
 
+def _is_jax_array(obj: Any) -> bool:
+    kind = type(obj)
+    return kind.__name__ == "ArrayImpl" and str(kind.__module__).startswith("jax")
+
+
 def _offers_cuda_dlpack(obj: Any) -> bool:
     return hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in (
         dlpack.CUDA,
@@ -76,8 +85,8 @@ def _from_numba(obj: Any) -> DeviceArray:
     # Numba's interface is slow, calls a broadcast array contiguous, and loses bfloat16.
     pointer, dtype = obj.gpu_data.device_ctypes_pointer.value or 0, obj.dtype
     stream = shareable(handle_of(obj.stream))
-    loan = Loan(obj.gpu_data, obj.stream)
-    array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, loan)
+    owner = Foreign(obj.gpu_data, obj.stream)
+    array = DeviceArray(obj.shape, obj.strides, dtype, _device_of(pointer), pointer, stream, owner)
     require_alignment(array)
     obj._fusedsl_view = obj.stream, array
     return array
@@ -100,7 +109,9 @@ def _from_interface(obj: Any, interface: dict[str, Any]) -> DeviceArray:
     if not pointer and 0 not in shape:
         raise ValueError(f"__cuda_array_interface__ has shape {shape} and a null pointer")
     pointer, stream = int(pointer or 0), shareable(interface.get("stream"))
-    return DeviceArray(shape, strides, dtype, _device_of(pointer), pointer, stream, Loan(obj), not read_only)
+    return DeviceArray(
+        shape, strides, dtype, _device_of(pointer), pointer, stream, Foreign(obj), not read_only
+    )
 
 
 def _from_dlpack(obj: Any) -> DeviceArray:
@@ -110,7 +121,7 @@ def _from_dlpack(obj: Any) -> DeviceArray:
         pointer, shape, strides, dtype, writeable, owner = dlpack.tensor_of(obj, stream.handle)
     strides = c_strides(shape, dtype.itemsize) if strides is None else strides
     return DeviceArray(
-        shape, strides, dtype, gpu.name, pointer, stream.handle, Loan(owner, stream), writeable
+        shape, strides, dtype, gpu.name, pointer, stream.handle, Foreign(owner, stream), writeable
     )
 
 
@@ -132,6 +143,8 @@ def _device_of(pointer: int) -> str:
 def require_alignment(array: DeviceArray) -> None:
     """A misaligned access would fault, and end the process's use of the GPU."""
     alignment = array.dtype.alignment
+    if gcd(alignment, array.pointer, *array.strides) == alignment:
+        return
     steps = (stride for extent, stride in zip(array.shape, array.strides, strict=True) if extent > 1)
     if array.size and any(offset % alignment for offset in (array.pointer, *steps)):
         raise ValueError(

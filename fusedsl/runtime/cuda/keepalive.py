@@ -1,15 +1,20 @@
-"""Keep other libraries' arrays alive until the kernels that use them have run, without waiting."""
+"""Keeps foreign arrays alive until the kernels that use them have run.
+
+Tensors and CuPy arrays need none of this: their allocators reuse memory only in the order of their streams.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
 
+MAX_PENDING = 32  # launches on different arrays; past this, the host waits for the oldest
 
-class Loan:
-    """The owner of memory that is not ours. Unlike the arrays that it holds, it compares by identity."""
+
+class Foreign:
+    """The owner of memory that may be reused as soon as it is let go. It compares by identity."""
 
     __slots__ = ("held",)
 
@@ -17,45 +22,62 @@ class Loan:
         self.held = held
 
 
-class Loans:
-    """What one GPU's pending kernels have borrowed. Callers hold its lock and have it current."""
+class _Pending(NamedTuple):
+    event: Any
+    stream: int
+    owners: list[Foreign]
+
+
+class Keepalive:
+    """What one GPU's pending kernels use. Callers have it current and, but in `limit`, hold its lock."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self.fenced: deque[tuple[Any, list[Loan]]] = deque()  # an event, and what waits for it
+        self.fenced: deque[_Pending] = deque()
         self._spare_events: list[Any] = []
         # A loop over the same arrays records no events: one, when it ends, covers all its launches.
-        self.unfenced: list[Loan] = []
+        self.unfenced: list[Foreign] = []
         self._latest_ids: list[int] = []
 
-    def note_launch(self, loans: list[Loan], stream: int) -> None:
+    def note_launch(self, owners: list[Foreign], stream: int) -> None:
         if stream != LEGACY_STREAM:
-            self._fence(loans, stream)
-        elif (ids := [*map(id, loans)]) == self._latest_ids:
-            self.unfenced = loans
+            self._fence(owners, stream)
+        elif (ids := [*map(id, owners)]) == self._latest_ids:
+            self.unfenced = owners
         else:
             self._latest_ids = ids
-            self.unfenced += loans
+            self.unfenced += owners
             self.fence_all()
-        self.return_finished()
+        self.release_finished()
 
     def fence_all(self) -> None:
         self._fence(self.unfenced, LEGACY_STREAM)
         self.unfenced = []
 
-    def return_finished(self) -> None:
-        while self.fenced and not self._gpu.api.cuEventQuery(self.fenced[0][0])[0]:
-            self._spare_events.append(self.fenced.popleft()[0])
+    def release_finished(self) -> None:
+        while self.fenced and not self._gpu.api.cuEventQuery(self.fenced[0].event)[0]:
+            self._spare_events.append(self.fenced.popleft().event)
 
-    def _fence(self, loans: list[Loan], stream: int) -> None:
-        if loans:
-            event = self._spare_events.pop() if self._spare_events else self._gpu.new_event()
-            check(self._gpu.api.cuEventRecord(event, stream))
-            self.fenced.append((event, loans))
+    def limit(self) -> None:
+        """So that a host that runs far ahead cannot fill the device with dropped inputs."""
+        with self._gpu.lock:
+            oldest = self.fenced[0] if len(self.fenced) > MAX_PENDING else None
+        if oldest:
+            check(self._gpu.api.cuEventSynchronize(oldest.event))
+
+    def _fence(self, owners: list[Foreign], stream: int) -> None:
+        if not owners:
+            return
+        if self.fenced and self.fenced[-1][1:] == (stream, owners):
+            check(self._gpu.api.cuEventRecord(self.fenced[-1].event, stream))
+            return
+        event = self._spare_events.pop() if self._spare_events else self._gpu.new_event()
+        check(self._gpu.api.cuEventRecord(event, stream))
+        self.fenced.append(_Pending(event, stream, owners))
 
 
-_loans: dict[Gpu, Loans] = {}
+_keepalives: dict[Gpu, Keepalive] = {}
 
 
-def loans_of(gpu: Gpu) -> Loans:
-    return _loans.get(gpu) or _loans.setdefault(gpu, Loans(gpu))
+def keepalive_of(gpu: Gpu) -> Keepalive:
+    return _keepalives.get(gpu) or _keepalives.setdefault(gpu, Keepalive(gpu))

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusedsl.codegen.cuda.launch import KernelLaunch
 from fusedsl.runtime.cuda import compiler
+from fusedsl.runtime.cuda.captures import beside_captures
 from fusedsl.runtime.cuda.driver import CudaError, Gpu, check
 from fusedsl.runtime.kernel_cache import compiled
 from fusedsl.runtime.launching import CompileCounts
@@ -35,7 +36,7 @@ class Cubin:
 
     def _load(self, gpu: Gpu, device: DeviceProperties, cluster: int) -> Any:
         api = gpu.api
-        with gpu.current():
+        with beside_captures(gpu):
             module = check(api.cuModuleLoadData(self._image))
             weakref.finalize(self, _unload, gpu, module).atexit = False
             function = check(api.cuModuleGetFunction(module, self.report.entry.encode()))

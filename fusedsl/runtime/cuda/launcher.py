@@ -13,14 +13,16 @@ import numpy as np
 
 from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence
 from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.cuda.captures import Capture, capture_on, is_capturing
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, check
-from fusedsl.runtime.cuda.keepalive import loans_of
+from fusedsl.runtime.cuda.keepalive import Foreign, keepalive_of
 from fusedsl.runtime.cuda.kernel import Cubin
-from fusedsl.runtime.cuda.pool import Block, Shelf, block_size, pool_of
+from fusedsl.runtime.cuda.pool import Block, block_size, pool_of
 from fusedsl.runtime.cuda.streams import DEFAULT, chosen
 from fusedsl.runtime.launching import Allocation
 from fusedsl.schedule.cuda.device import DeviceProperties
 
+_BYTE = np.dtype(np.uint8)
 _SLOT_BYTES = 8
 # Each parameter takes one slot, padded after its value.
 _SLOT_FORMATS = {
@@ -59,8 +61,11 @@ def _cluster_config(api: Any, launch: KernelLaunch) -> Any:
 class Launcher:
     """Binds a nest's kernels to their sizes. They all read their parameters from one row of slots.
 
-    The row holds the given buffers, the results, the scratch and the scalars, which each call
-    writes, and then the sizes, which are written once. The driver copies them as it launches.
+    The row holds the given buffers, the results, the scratch, the counters and the scalars, which each
+    call writes, and then the sizes, which are written once. The driver copies them as it launches.
+
+    Counters are scratch that the kernels leave zeroed. Launches on the legacy stream never overlap and
+    are never captured, so they share one set. Any other call zeroes a set of its own, in stream order.
     """
 
     def __init__(
@@ -73,21 +78,26 @@ class Launcher:
         results: Sequence[Allocation],
         scalars: tuple[str, ...],
     ) -> None:
-        self._gpu, self._pool, self._loans = gpu, pool_of(gpu), loans_of(gpu)
+        self._gpu, self._keepalive = gpu, keepalive_of(gpu)
         self._cubins, self._given = cubins, given  # A cubin is unloaded when nothing holds it.
-        result_bytes = [prod(result.shape) * result.dtype.itemsize for result in results]
-        self._results = [
-            (result.shape, result.strides, result.dtype, self._shelf_for(nbytes))
-            for result, nbytes in zip(results, result_bytes, strict=True)
+        order = sorted(range(len(sequence.scratch)), key=lambda at: sequence.scratch[at].left_zeroed)
+        scratch = [sequence.scratch[at] for at in order]
+        made = [*results]
+        made += (
+            Allocation((np.dtype(each.dtype).itemsize * each.size,), (1,), _BYTE, each.zeroed)
+            for each in scratch
+        )
+        nbytes = [prod(each.shape) * each.dtype.itemsize for each in made]
+        self._made = [
+            (each, pool_of(gpu).shelf(LEGACY_STREAM, block_size(size)))
+            for each, size in zip(made, nbytes, strict=True)
         ]
-        self._zeroed = [(at, result_bytes[at]) for at, result in enumerate(results) if result.zeroed]
-        self._scratch = [
-            (self._shelf_for(np.dtype(each.dtype).itemsize * each.size), each.zeroed)
-            for each in sequence.scratch
-        ]
+        self._zeroed = [(given + at, nbytes[at]) for at, each in enumerate(made) if each.zeroed]
+        self._results, fresh = len(results), len(made) - sum(each.left_zeroed for each in scratch)
+        self._on_legacy = self._made[:fresh], [each for each in self._zeroed if each[0] < given + fresh]
+        self._counters: list[Block] | None = None if fresh < len(made) else []
 
-        buffers = given + len(results)
-        pointers = buffers + len(sequence.scratch)
+        pointers = given + len(made)
         sizes = [each for launch in sequence.launches for each in launch.parameters if each.kind == "size"]
         first_size = pointers + len(scalars)
         self._slots = array("Q", bytes(_SLOT_BYTES * (first_size + len(sizes))))
@@ -97,83 +107,114 @@ class Launcher:
             self._slots, _SLOT_BYTES * first_size, *(size.value for size in sizes)
         )
 
-        first_slot = {"buffer": 0, "scratch": buffers, "scalar": pointers}
         size_slots, start = iter(range(first_size, len(self._slots))), self._slots.buffer_info()[0]
+
+        def slot_of(kind: str, value: int) -> int:
+            if kind == "scratch":
+                return given + len(results) + order.index(value)
+            return next(size_slots) if kind == "size" else value + pointers * (kind == "scalar")
+
         self._tables, self._launches = [], []  # The driver is given each table's address.
         for launch, cubin in zip(sequence.launches, cubins, strict=True):
-            slots = [
-                next(size_slots) if kind == "size" else first_slot[kind] + value
-                for kind, _, value in launch.parameters
-            ]
-            self._tables.append(table := array("Q", [start + _SLOT_BYTES * slot for slot in slots]))
-            shape = (*launch.grid, *launch.block, launch.shared_bytes)
-            self._launches.append(
-                (
-                    cubin.function_on(gpu, device, launch.cluster),
-                    *shape,
-                    table.buffer_info()[0],
-                    _cluster_config(gpu.api, launch),
-                )
+            table = array(
+                "Q", [start + _SLOT_BYTES * slot_of(kind, value) for kind, _, value in launch.parameters]
             )
-
-    def _shelf_for(self, nbytes: int) -> Shelf:
-        return self._pool.shelf(LEGACY_STREAM, block_size(nbytes))
+            function, shape = (
+                cubin.function_on(gpu, device, launch.cluster),
+                (*launch.grid, *launch.block, launch.shared_bytes),
+            )
+            self._tables.append(table)
+            self._launches.append(
+                (function, *shape, table.buffer_info()[0], _cluster_config(gpu.api, launch))
+            )
 
     def launch(self, *arguments: Any) -> tuple[DeviceArray, ...]:
         gpu, given = self._gpu, self._given
         stream = chosen.by_device.get(gpu.index, DEFAULT)
-        handle = stream.handle
-        row, borrowed = [], []
-        other_streams: tuple[int, ...] = ()
+        handle, _, library, home = stream
+        row, foreign = [], []
+        others: tuple[int, ...] = () if home == handle else (home,)  # the streams to be ordered with
         for argument in arguments[:given]:
             row.append(argument.pointer)
-            if type(argument.owner) is not Block:
-                borrowed.append(argument.owner)
-            if argument.stream != handle and argument.stream not in other_streams:
-                other_streams += (argument.stream,)
-        results: tuple[DeviceArray, ...] = ()
-        for shape, strides, dtype, shelf in self._results:
-            block = Block(shelf if stream is DEFAULT else self._pool.shelf(handle, shelf.size), stream)
+            if type(argument.owner) is Foreign:
+                foreign.append(argument.owner)
+            if argument.stream != handle and argument.stream not in others:
+                others += (argument.stream,)
+
+        capture, counters = None, self._counters
+        if handle == LEGACY_STREAM:
+            wanted, zeroed = self._on_legacy
+            counters = self._new_counters() if counters is None else counters
+        else:
+            wanted, zeroed, counters = self._made, self._zeroed, []
+            if capture := capture_on(gpu, handle):
+                others = self._join(capture, arguments[:given], others)
+        made = []
+        for allocation, shelf in wanted:
+            owner: Any
+            if library:
+                owner = library.allocate(allocation, gpu.index, stream)
+            elif stream is DEFAULT:
+                owner = Block(shelf, stream)
+            else:
+                owner = Block(shelf.pool.shelf(capture or handle, shelf.size), stream)
+            shape, strides, dtype, _ = allocation
+            row.append(owner.pointer)
+            made.append(DeviceArray(shape, strides, dtype, gpu.name, owner.pointer, home, owner))
+        for block in counters:
             row.append(block.pointer)
-            results += (DeviceArray(shape, strides, dtype, gpu.name, block.pointer, handle, block),)
-        scratch = []
-        for shelf, _ in self._scratch:
-            scratch.append(
-                Block(shelf if stream is DEFAULT else self._pool.shelf(handle, shelf.size), stream)
-            )
-            row.append(scratch[-1].pointer)
         row += arguments[given:]
 
-        api, loans = gpu.api, self._loans
+        api, keepalive = gpu.api, self._keepalive
         before = api.cuCtxGetCurrent()[1]
         switched = before != gpu.context
         try:
             if switched:
                 check(api.cuCtxSetCurrent(gpu.context))
+            if foreign and keepalive.fenced and not capture:
+                keepalive.limit()
             with gpu.lock:
-                for other in other_streams:
+                for other in others:
                     gpu.order(other, handle)
-                for at, nbytes in self._zeroed:
-                    check(api.cuMemsetD8Async(results[at].pointer, 0, nbytes, handle))
-                for block, (shelf, zeroed) in zip(scratch, self._scratch, strict=True):
-                    if zeroed:
-                        check(api.cuMemsetD8Async(block.pointer, 0, shelf.size, handle))
+                for slot, nbytes in zeroed:
+                    check(api.cuMemsetD8Async(row[slot], 0, nbytes, handle))
                 try:
                     self._pack(*row)
                     for function, gx, gy, gz, bx, by, bz, shared, table, config in self._launches:
                         if config:
                             config.hStream = handle
-                            check(api.cuLaunchKernelEx(config, function, table, 0))
-                            continue
-                        reply = api.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, handle, table, 0)
+                            reply = api.cuLaunchKernelEx(config, function, table, 0)
+                        else:
+                            reply = api.cuLaunchKernel(
+                                function, gx, gy, gz, bx, by, bz, shared, handle, table, 0
+                            )
                         if reply != self._success:
                             check(reply)
                 finally:  # Even after Ctrl-C, a kernel that was queued will run.
-                    for other in other_streams:
-                        gpu.order(handle, other)
-                    if borrowed != loans.unfenced or loans.fenced or stream is not DEFAULT:
-                        loans.note_launch(borrowed, handle)
+                    for other in others:
+                        gpu.hold_back(other, handle, is_captured=bool(capture))
+                    is_news = foreign != keepalive.unfenced or keepalive.fenced or handle != LEGACY_STREAM
+                    if is_news and not capture:
+                        keepalive.note_launch(foreign, handle)
         finally:
             if switched and before is not None:
                 api.cuCtxSetCurrent(before)
-        return results
+        return tuple(made[: self._results])
+
+    def _new_counters(self) -> list[Block]:
+        gpu, blocks = self._gpu, [Block(shelf, DEFAULT) for _, shelf in self._made[len(self._on_legacy[0]) :]]
+        with gpu.current():
+            for block in blocks:
+                check(gpu.api.cuMemsetD8Async(block.pointer, 0, block.shelf.size, LEGACY_STREAM))
+        self._counters = blocks
+        return blocks
+
+    def _join(
+        self, capture: Capture, arrays: Sequence[DeviceArray], others: tuple[int, ...]
+    ) -> tuple[int, ...]:
+        """Give the graph what its kernels need. It can wait only for the streams that it captures too."""
+        capture.hold(self)
+        for owner in (each.owner for each in arrays):
+            if type(owner) is Foreign or (type(owner) is Block and owner.shelf.capture is not capture):
+                capture.hold(owner)
+        return tuple(other for other in others if is_capturing(self._gpu, other))

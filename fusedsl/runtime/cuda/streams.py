@@ -7,21 +7,37 @@ other stream first waits for that one, and then holds it back until the launch h
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from fusedsl.runtime.cuda.driver import LEGACY_STREAM, api, check, made_current
+from fusedsl.runtime.cuda.captures import is_capturing
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu, api, check, gpu_at, made_current
+from fusedsl.runtime.launching import Allocation
 
 _PER_THREAD_STREAM = 2
 
 
+class Library(Protocol):
+    """One whose allocator a call takes its memory from."""
+
+    def allocate(self, allocation: Allocation, index: int, stream: Stream) -> Any:
+        """What owns the new memory, at its `pointer`."""
+
+
 class Stream(NamedTuple):
+    """Where a thread's work on one GPU goes, and where its new arrays come from."""
+
     handle: int
     owner: object  # the caller's stream object, which must outlive the arrays made on it
+    library: Library | None  # None: our own pool
+    home: int  # the stream of the new arrays: the library's current one, or else `handle`
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.home
 
 
-DEFAULT = Stream(LEGACY_STREAM, None)
+DEFAULT = Stream(LEGACY_STREAM, None, None, LEGACY_STREAM)
 
 
 class _Chosen(threading.local):
@@ -52,12 +68,20 @@ def stream(s: Any) -> Iterator[None]:
     the results. It applies to its own GPU only. None means the default stream, on every GPU.
     """
     handle, before = shareable(handle_of(s)), chosen.by_device
-    inside = {} if handle == LEGACY_STREAM else {**before, _device_of(handle): Stream(handle, s)}
+    gpu = None if handle == LEGACY_STREAM else gpu_at(_device_of(handle))
     try:
-        chosen.by_device = inside
+        chosen.by_device = {**before, gpu.index: Stream(handle, s, None, handle)} if gpu else {}
+        _unless_captured(gpu, Gpu.resume, handle)
         yield
     finally:
         chosen.by_device = before
+        _unless_captured(gpu, Gpu.mark, handle)
+
+
+def _unless_captured(gpu: Gpu | None, action: Callable[[Gpu, int], None], handle: int) -> None:
+    if gpu and not is_capturing(gpu, handle):
+        with gpu.current():
+            action(gpu, handle)
 
 
 def handle_of(s: Any) -> int | None:

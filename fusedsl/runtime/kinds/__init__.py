@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.runtime.cuda import streams
+from fusedsl.runtime.cuda.streams import Stream, chosen
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds.cupy_arrays import CUPY
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS, Kind
@@ -69,27 +69,41 @@ def note_writes(arrays: Iterable[Any]) -> None:
             kind.note_write(array)
 
 
+def _by_gpu(kinds: Mapping[str, Kind | None]) -> list[tuple[int, Kind]]:
+    on_gpus = ((device, kind) for device, kind in kinds.items() if device != "cpu")
+    return [(int(device.removeprefix("cuda:")), kind) for device, kind in on_gpus if kind]
+
+
+def _with_libraries(chosen: Mapping[int, Stream], libraries: list[tuple[int, Kind]]) -> dict[int, Stream]:
+    """Each library allocates. Work goes on its current stream too, unless the thread has chosen one."""
+    found = {**chosen}
+    for index, kind in libraries:
+        stream = found[index] = kind.stream(index)
+        if (own := chosen.get(index)) and (own.library is None or own.handle != own.home):
+            found[index] = stream._replace(handle=own.handle, owner=(own.owner, stream.owner))
+    return found
+
+
 @contextmanager
 def on_streams_of(kinds: Mapping[str, Kind | None]) -> Iterator[None]:
-    """Queue work on each library's current stream, on the GPUs for which the thread has chosen none."""
-    before, current = streams.chosen.by_device, {}
-    for device, kind in kinds.items():
-        if kind is not None and device != "cpu":
-            index = int(device.removeprefix("cuda:"))
-            current[index] = kind.stream(index)
+    before = chosen.by_device
     try:
-        streams.chosen.by_device = {**current, **before}
+        chosen.by_device = _with_libraries(before, _by_gpu(kinds))
         yield
     finally:
-        streams.chosen.by_device = before
+        chosen.by_device = before
 
 
 def with_streams_of(kinds: Mapping[str, Kind | None], run: Callable[..., Any]) -> Callable[..., Any]:
-    if all(kind is None or device == "cpu" for device, kind in kinds.items()):
-        return run
+    """`run` inside `on_streams_of`, written out, for a context manager costs as much as a launch."""
+    libraries = _by_gpu(kinds)
 
     def run_on_streams(inputs: Any) -> Any:
-        with on_streams_of(kinds):
+        before = chosen.by_device
+        try:
+            chosen.by_device = _with_libraries(before, libraries)
             return run(inputs)
+        finally:
+            chosen.by_device = before
 
-    return run_on_streams
+    return run_on_streams if libraries else run

@@ -3,40 +3,56 @@
 from __future__ import annotations
 
 import sys
+from math import prod
 from typing import Any
 
-from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.runtime.cuda.array import DeviceArray, LibraryMemory
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM
 from fusedsl.runtime.cuda.foreign import require_alignment
-from fusedsl.runtime.cuda.keepalive import Loan
-from fusedsl.runtime.cuda.streams import Stream
-from fusedsl.runtime.kinds.kind import Kind, exportable, stream_from
+from fusedsl.runtime.cuda.streams import Stream, shareable
+from fusedsl.runtime.kinds.kind import Kind, exportable
+from fusedsl.runtime.launching import Allocation
 
 
 class CupyArrays(Kind):
+    def __init__(self) -> None:
+        self._default_stream = Stream(LEGACY_STREAM, None, self, LEGACY_STREAM)
+
     def memory(self, array: Any) -> DeviceArray:
         # Not through its CUDA Array Interface, which names the stream of the current GPU, or none.
-        index = array.device.id
-        stream = self.stream(index)
-        view = DeviceArray(
-            array.shape,
-            array.strides,
-            array.dtype,
-            f"cuda:{index}",
-            array.data.ptr,
-            stream.handle,
-            Loan(array, stream),
-        )
+        data = array.data
+        index = data.device_id
+        home = self.stream(index).home
+        view = DeviceArray(array.shape, array.strides, array.dtype, f"cuda:{index}", data.ptr, home, data)
         require_alignment(view)
         return view
 
+    view = memory
+
+    def allocate(self, allocation: Allocation, index: int, stream: Stream) -> LibraryMemory:
+        cuda, nbytes = sys.modules["cupy"].cuda, prod(allocation.shape) * allocation.dtype.itemsize
+        if cuda.runtime.getDevice() == index:
+            memory = cuda.alloc(nbytes)
+        else:
+            with cuda.Device(index):
+                memory = cuda.alloc(nbytes)
+        return LibraryMemory(memory, memory.ptr, stream)
+
     def wrap(self, view: Any) -> Any:
-        return sys.modules["cupy"].from_dlpack(exportable(view))
+        cupy, owner = sys.modules["cupy"], view.owner
+        memory = owner.memory if type(owner) is LibraryMemory else owner
+        if type(memory) is not cupy.cuda.MemoryPointer:
+            return cupy.from_dlpack(exportable(view))
+        offset = view.pointer - memory.ptr
+        return cupy.ndarray(view.shape, view.dtype, memory + offset if offset else memory, view.strides)
 
     def has_attribute(self, name: str) -> bool:
         return hasattr(sys.modules["cupy"].ndarray, name)
 
     def stream(self, index: int) -> Stream:
-        return stream_from(sys.modules["cupy"].cuda.get_current_stream(index))
+        current = sys.modules["cupy"].cuda.get_current_stream(index)
+        handle = shareable(current.ptr)
+        return self._default_stream if handle == LEGACY_STREAM else Stream(handle, current, self, handle)
 
 
 CUPY = CupyArrays()

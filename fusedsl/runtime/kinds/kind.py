@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.runtime.cuda.array import DeviceArray, view_of
-from fusedsl.runtime.cuda.streams import DEFAULT, Stream, handle_of, shareable
+from fusedsl.runtime.cuda.streams import DEFAULT, Stream
 
 
 class Kind:
@@ -46,13 +46,8 @@ class Kind:
         """Tell the library that a kernel has changed the array."""
 
     def stream(self, index: int) -> Stream:
-        """The library's current stream on a GPU."""
+        """The library's current stream on a GPU, with its allocator."""
         return DEFAULT
-
-
-def stream_from(owner: Any) -> Stream:
-    handle = shareable(handle_of(owner))
-    return DEFAULT if handle == DEFAULT.handle else Stream(handle, owner)
 
 
 def exportable(view: DeviceArray) -> DeviceArray:
