@@ -23,6 +23,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tools/check_cycles.py
 
 fuzz: $(VENV)/.installed-dev
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m fuzz.run $(FUZZ_ARGS)

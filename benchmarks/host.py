@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import fusedsl
-from fusedsl.driver.executor import Template
+from fusedsl.driver.templates import SizedPlan
 
 WARM_START = """
 import time, numpy as np
@@ -47,17 +47,17 @@ def new_shapes(place: Callable[[Any], Any]) -> str:
     rng = np.random.default_rng(0)
     shapes = zip(rng.integers(200, 5001, 50), rng.integers(65, 126, 50) * 8, strict=True)
     calls = [[place(rng.random(shape, np.float32)) for shape in ((m, n), n, n)] for m, n in shapes]
-    bind, launched = Template.bind, []
+    compile_plan, launched = SizedPlan.compile, []
 
     def median_ms(fused: Any, *, runs_kernels: bool) -> float:
-        def noting_bind(*args: Any) -> Any:
-            run = bind(*args)
+        def noting_compile(*args: Any) -> Any:
+            run = compile_plan(*args)
             return lambda inputs: (
                 launched.append(time.perf_counter()) or (run(inputs) if runs_kernels else [None])
             )
 
         costs = []
-        with mock.patch.object(Template, "bind", noting_bind):
+        with mock.patch.object(SizedPlan, "compile", noting_compile):
             for args in calls:
                 start = time.perf_counter()
                 fused(*args)

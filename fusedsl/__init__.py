@@ -2,9 +2,11 @@
 
 from fusedsl import moved as _moved
 from fusedsl.api import device_methods as _device_methods  # noqa: F401
+from fusedsl.api import pickling as _pickling  # noqa: F401
+from fusedsl.api.function import fuse
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
+from fusedsl.exploring import plan_methods as _plan_methods  # noqa: F401
 from fusedsl.exploring.search import explore
-from fusedsl.function import fuse
 from fusedsl.runtime.arrays import spec
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import to_device

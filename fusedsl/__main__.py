@@ -16,10 +16,10 @@ import numpy as np
 
 import fusedsl
 from fusedsl.backends.cuda.backend import properties_of
+from fusedsl.driver.tuning import winners
 from fusedsl.runtime import disk_cache
 from fusedsl.runtime.cpu import compiler, limits
 from fusedsl.runtime.cuda import driver
-from fusedsl.tuning import winners
 
 _PACKAGES = """
     numpy numba llvmlite numba-cuda cuda-bindings cuda-core

@@ -10,6 +10,10 @@ from types import ModuleType
 
 # A package takes its modules along.
 MODULES = {
+    "fusedsl.chunked": "fusedsl.interop.dask",
+    "fusedsl.function": "fusedsl.api.function",
+    "fusedsl.pickling": "fusedsl.api.pickling",
+    "fusedsl.plan": "fusedsl.api.plan",
     "fusedsl.codegen.cuda.twin": "fusedsl.codegen.cuda.simulator",
 }
 

@@ -24,6 +24,8 @@ from fusedsl.schedule.fusion.steps import (
 from fusedsl.schedule.loops.lowering import element_of
 from fusedsl.schedule.loops.memory import Memory
 
+Runner = Callable[[Sequence[Any]], tuple[Any, ...]]  # from a program's inputs to its results
+
 
 class RunnerSource:
     """`build()(launches, values of fixed, warned_about)` gives a function from inputs to results."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from fusedsl.exploring.dataflow import Box
+from fusedsl.exploring.boxes import Box
 from fusedsl.exploring.extra import required
 
 CHARACTER, SMALL_CHARACTER = 7.3, 6.1  # widths in the picture's two monospaced sizes

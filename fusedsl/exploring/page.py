@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusedsl.api.plan import Plan, short_location, short_reason, shown_ops, shown_shape
+from fusedsl.driver.segments import Segment
 from fusedsl.exploring import markup
+from fusedsl.exploring.boxes import Flow, flows_of
 from fusedsl.exploring.costs import least_traffic
-from fusedsl.exploring.dataflow import Flow, flows_of
 from fusedsl.exploring.extra import HOW_TO_INSTALL, optional
 from fusedsl.exploring.picture import MAX_BANDS, colour_of, plan_svg
-from fusedsl.plan import Plan, Segment, short_location, short_reason, shown_ops, shown_shape
 
 MAX_CARDS = 12
 _BAR_WIDTH = 220

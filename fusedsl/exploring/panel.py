@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import ipywidgets
 
 from fusedsl.backends.interface import Schedule
+from fusedsl.driver.segments import Segment
 from fusedsl.exploring import markup
-from fusedsl.plan import Segment
 
 
 class Panel:

@@ -10,7 +10,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedsl.exploring.dataflow import Box, Flow, condensed, flows_of
+from fusedsl.api.plan import Plan, short_location, short_reason, shown_shape
+from fusedsl.driver.segments import Segment
+from fusedsl.exploring.boxes import Box, Flow, condensed, flows_of
 from fusedsl.exploring.layout import (
     MAX_DETAIL,
     MAX_TITLE,
@@ -23,7 +25,6 @@ from fusedsl.exploring.layout import (
     width_of,
 )
 from fusedsl.exploring.markup import as_text
-from fusedsl.plan import Plan, Segment, short_location, short_reason, shown_shape
 
 COLOURS = ("#3b82f6", "#10a37f", "#a463f2", "#e0559b", "#0ea5c4", "#84a314")
 FALLBACK_COLOUR = "#e8890c"

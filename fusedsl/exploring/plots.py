@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.api.plan import Plan
 from fusedsl.exploring.costs import RIDGE
 from fusedsl.exploring.extra import required
-from fusedsl.exploring.results import Row
 from fusedsl.exploring.roofs import Roofs, measure_roofs
-from fusedsl.plan import Plan
+from fusedsl.exploring.rows import Row
 
 _CURRENT, _OTHER, _DIFFERS, _ROOF = "#2f6fde", "#a9b4c2", "#d6453d", "#444444"
 _MAX_BAR_RATIO = 3.5

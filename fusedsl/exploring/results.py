@@ -1,19 +1,16 @@
-"""What `explore` found: a row for each candidate schedule."""
+"""What `explore` returns: its rows as a table, a plot or a panel."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fusedsl.api.plan import Plan
 from fusedsl.backends.interface import Schedule
-from fusedsl.driver.executor import Scheduled
 from fusedsl.exploring import markup
-from fusedsl.exploring.costs import least_traffic, modelled, operation_count
 from fusedsl.exploring.extra import required
-from fusedsl.plan import Plan
-from fusedsl.tuning.trials import Trial
+from fusedsl.exploring.rows import Row
 
 if TYPE_CHECKING:
     from fusedsl.exploring.panel import Panel
@@ -22,47 +19,6 @@ MODEL_NOTE = (
     "A model, not a measurement: ranked by traffic and occupancy. Nothing ran, so no result was checked."
 )
 TIMED_NOTE = "Timed here, one segment at a time. Each result was checked against the current schedule's."
-
-
-@dataclass(frozen=True)
-class Row:
-    segment: int
-    schedule: Schedule
-    is_current: bool  # whether the plan uses it
-    traffic: int  # bytes: the least possible where timed, and this schedule's where modelled
-    operations: int
-    seconds: float | None = None
-    agrees: bool | None = None  # with the current schedule's results
-    modelled_cost: float | None = None  # 1 is the least traffic at full bandwidth
-    registers: int | None = None  # this and the rest are for a GPU, and of the most demanding launch
-    shared_bytes: int | None = None
-    spill_bytes: int | None = None
-    occupancy: float | None = None
-
-    @property
-    def cost(self) -> float:
-        return self.seconds or self.modelled_cost or 0.0
-
-
-def timed_row(index: int, step: Scheduled, trial: Trial) -> Row:
-    return _row(
-        index, step, trial.schedule, least_traffic(step.nest), seconds=trial.seconds, agrees=trial.agrees
-    )
-
-
-def modelled_row(index: int, step: Scheduled, schedule: Schedule) -> Row:
-    kernels: Sequence[Any] = step.backend.kernels(step.nest, schedule)
-    traffic, cost = modelled(step.nest, schedule, kernels, kernels[0].device)
-    return _row(index, step, schedule, traffic, modelled_cost=cost / least_traffic(step.nest))
-
-
-def _row(index: int, step: Scheduled, schedule: Schedule, traffic: int, **fields: Any) -> Row:
-    if step.backend.device != "cpu":
-        reports = [kernel.resources() for kernel in step.backend.kernels(step.nest, schedule)]
-        for name in ("registers", "shared_bytes", "spill_bytes"):
-            fields[name] = max(getattr(report, name) for report in reports)
-        fields["occupancy"] = min(report.occupancy for report in reports)
-    return Row(index, schedule, schedule == step.schedule, traffic, operation_count(step.nest), **fields)
 
 
 class Exploration:

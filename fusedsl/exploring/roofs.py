@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedsl.backends import backend_for
+from fusedsl.driver.tuning.trials import time_launches
 from fusedsl.runtime.launching import Allocation, CompileCounts
 from fusedsl.schedule.loops.nest import Access, Body, Buffer, Geometry, Nest, Store, Value
-from fusedsl.tuning.trials import time_launches
 
 _CHAINS, _LINKS = 8, 8  # independent chains hide the latency of each operation
 _CPU_POINTS, _GPU_POINTS = 1 << 19, 1 << 24

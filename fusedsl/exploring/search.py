@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusedsl.api.function import fuse
 from fusedsl.backends.interface import Schedule
-from fusedsl.driver.executor import Measured, Scheduled
+from fusedsl.driver.copies import with_private_copies
+from fusedsl.driver.templates import Scheduled, SizedPlan
+from fusedsl.driver.tuning.trials import intercepted, run_trials
 from fusedsl.exploring.extra import optional
-from fusedsl.function import fuse
-from fusedsl.hosts import plan_observer
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.launching import CompileCounts
 from fusedsl.runtime.strides import offset_bounds
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tuning.trials import Trial, intercepted, private_copy, run_trials
 
 if TYPE_CHECKING:
-    from fusedsl.exploring.results import Exploration, Row
+    from fusedsl.exploring.results import Exploration
 
 
 def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Exploration:
@@ -29,51 +29,33 @@ def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explo
     CUDA specs nothing runs, and a model ranks the candidates. A terminal or notebook shows progress.
     """
     # Imported here, so that `import fusedsl` loads neither the CUDA schedulers nor the drawing code.
-    from fusedsl.exploring.results import Exploration, modelled_row, timed_row
+    from fusedsl.exploring.results import Exploration
+    from fusedsl.exploring.rows import Row, modelled_row, timed_row
 
     fused: Any = function if hasattr(function, "with_options") else fuse(function)
     is_model = any(type(leaf) is Spec and leaf.device != "cpu" for leaf in leaves_of((args, kwargs)))
     if not is_model:
         args, kwargs = map_leaves(_with_data, (args, kwargs))
     rows: list[Row] = []
+    counts = CompileCounts()
 
-    def observe(
-        measured: Measured, steps: list[Scheduled], inputs: Sequence[Any], indices: list[int]
-    ) -> None:
-        if is_model:
-            for index, step in zip(indices, steps, strict=True):
-                if step.backend.device != "cpu":
-                    rows.extend(modelled_row(index, step, each) for each in _candidates(index, step))
-        else:
-            for number, trials in enumerate(_rehearse(measured, steps, inputs, indices)):
-                rows.extend(timed_row(indices[number], steps[number], trial) for trial in trials)
+    def model(plan: SizedPlan, inputs: Sequence[Any]) -> None:
+        on_gpu = (step for step in plan.steps if step.backend.device != "cpu")
+        rows.extend(modelled_row(step, schedule) for step in on_gpu for schedule in _candidates(step))
 
-    token = plan_observer.set(observe)
-    try:
-        plan = fused.with_options(autotune=False).plan(*args, **kwargs)
-    finally:
-        plan_observer.reset(token)
+    def measure(plan: SizedPlan, inputs: Sequence[Any]) -> None:
+        """Runs the program on copies of what it writes, so that each step is tried on its real operands."""
+        intercepted(plan, counts, try_all)(with_private_copies(inputs, plan.template.program.written))
+
+    def try_all(step: Scheduled, arguments: Sequence[Any]) -> Schedule:
+        rows.extend(timed_row(step, each) for each in run_trials(step, _candidates(step), arguments, counts))
+        return step.schedule
+
+    plan = fused.with_options(autotune=False)._plan(args, kwargs, model if is_model else measure)
     return Exploration(plan, rows, is_model)
 
 
-def _rehearse(
-    measured: Measured, steps: list[Scheduled], inputs: Sequence[Any], indices: list[int]
-) -> list[list[Trial]]:
-    """Run the program on copies of what it writes, so that each step is tried on its real operands."""
-    counts, trials = CompileCounts(), []
-
-    def decide(number: int, arguments: Sequence[Any]) -> Schedule:
-        step = steps[number]
-        trials.append(run_trials(step, _candidates(indices[number], step), arguments, counts))
-        return step.schedule
-
-    written = {slot for piece in measured.template.program.pieces for slot, _ in piece.writes}
-    expendable = [private_copy(each) if slot in written else each for slot, each in enumerate(inputs)]
-    intercepted(measured, steps, counts, decide)(expendable)
-    return trials
-
-
-def _candidates(index: int, step: Scheduled) -> Iterable[Schedule]:
+def _candidates(step: Scheduled) -> Iterable[Schedule]:
     """The plan's own schedule comes first. Taking them one by one moves the progress bar."""
     schedules = list(dict.fromkeys([step.schedule, *step.backend.candidates(step.nest)]))
     if (bars := optional("rich.progress")) is None:
@@ -83,7 +65,7 @@ def _candidates(index: int, step: Scheduled) -> Iterable[Schedule]:
         return schedules
     # With no refreshing thread, the bar takes no time from the kernels.
     bar: Iterable[Schedule] = bars.track(
-        schedules, f"segment {index}", console=console, transient=True, auto_refresh=False
+        schedules, f"segment {step.segment}", console=console, transient=True, auto_refresh=False
     )
     return bar
 

@@ -42,6 +42,11 @@ class Program:
     first_op: int  # op indices count from here in the key, so that the turns of a loop share a plan
 
     @cached_property
+    def written(self) -> frozenset[int]:
+        """The numbers of the inputs that it changes."""
+        return frozenset(slot for piece in self.pieces for slot, _ in piece.writes)
+
+    @cached_property
     def key(self) -> Hashable:
         """Equal for programs that can share a plan."""
 

@@ -19,7 +19,7 @@ from fusedsl.tracing.effects import held_by
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.outputs import Outputs
 from fusedsl.tracing.proxy import Proxy
-from fusedsl.tracing.session import Host, Session, active
+from fusedsl.tracing.session import Executor, Session, active
 from fusedsl.tracing.storage import Storage
 from fusedsl.tracing.trace import Trace, keep
 from fusedsl.tracing.watcher import Watcher
@@ -39,16 +39,13 @@ def run_body(
     structure: Structure,
     leaves: Sequence[Any],
     inputs: list[Any],
-    host: Host,
-    *,
-    keeps_effects: bool = True,
+    executor: Executor,
 ) -> Trace | Finished:
     """`call` is (args, kwargs). `inputs` are its converted leaves, and gain the program's other inputs."""
-    arrays = arguments.resident(leaves, inputs)
-    session = Session(host, dispatch, inputs, arguments.default_device([view for _, view in arrays]))
+    arrays, keeps_effects = arguments.resident(leaves, inputs), executor.keeps_effects
+    session = Session(executor, dispatch, inputs, arguments.default_device([view for _, view in arrays]))
     kinds = result_kinds(arrays)
     session.kinds = dict(kinds)
-    session.shows_op_indices = not keeps_effects
     watcher = Watcher(session)
     names = arguments.leaf_names(function, structure)
     storages: dict[Storage, int] = {}
@@ -64,11 +61,11 @@ def run_body(
             if keeps_effects and error is not session.failure:  # the body's own: what it did so far stands
                 watcher.give_up("it raised")
                 with session.lock:
-                    _finish(None, watcher, storages, leaves, keeps_effects)
+                    _finish(None, watcher, storages, leaves)
                 effects_stand = True
             raise
         with session.lock:
-            outcome = _finish(result, watcher, storages, leaves, keeps_effects)
+            outcome = _finish(result, watcher, storages, leaves)
             effects_stand = keeps_effects
             return outcome if isinstance(outcome, Finished) else keep(watcher, outcome, leaves, names, kinds)
     finally:
@@ -138,11 +135,11 @@ def _stand_ins(
 
 
 def _finish(
-    result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any], keeps_effects: bool
+    result: Any, watcher: Watcher, storages: dict[Storage, int], leaves: Sequence[Any]
 ) -> Outputs | Finished:
     session = watcher.session
     watcher.check_unseen_uses()
-    deferrer = session.host.deferrer
+    deferrer = session.executor.deferrer
     result = selections.handed_on(result) if deferrer else result
     escapes = watcher.effects.stored()
     returned = leaves_of((result, [value for _, value in escapes]))
@@ -155,10 +152,9 @@ def _finish(
     session.seal(outputs.wanted)
     if watcher.obstacle is None and not session.has_flushed:
         return outputs
-    has_work = any(piece.results or piece.writes or piece.checks for piece in session.pieces)
-    results = session.host.run(session.program(), session.inputs, last=True) if has_work else ()
+    results = session.run(last=True)
     obstacle = watcher.obstacle or "its graph breaks"
-    if not keeps_effects:
+    if not session.executor.keeps_effects:
         return Finished(None, obstacle)
     made = outputs.make(leaves, session.inputs, results)
     made = deferrer.delivered(made) if deferrer else made

@@ -149,8 +149,8 @@ def run_by_numpy(
     given = {key: _on_host(array) for key, array in real.items()} if is_on_host else real
     args, kwargs = map_leaves(lambda leaf: given.get(id(leaf), force(leaf)), (args, kwargs))
     if is_deferred:
-        assert session.host.deferrer
-        result = untraced(session.host.deferrer.call, function, args, kwargs)
+        assert session.executor.deferrer
+        result = untraced(session.executor.deferrer.call, function, args, kwargs)
     elif is_on_host:
         try:
             session.lock.release()  # a callback may wait for another thread of the body's
@@ -158,7 +158,9 @@ def run_by_numpy(
         finally:
             session.lock.acquire()
     else:
-        result = untraced(call_on, device, function, args, kwargs, operation.name, session.host.warned_about)
+        result = untraced(
+            call_on, device, function, args, kwargs, operation.name, session.executor.warned_about
+        )
     if mutates:
         _write_back([proxy for proxy in proxies if given[id(proxy)] is not real[id(proxy)]], given, real)
     return _adopted(session, result, {id(given[id(proxy)]): proxy for proxy in proxies}, device)

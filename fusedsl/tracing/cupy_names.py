@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +18,9 @@ from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import breaks, methods, purity
 from fusedsl.tracing.arrays import constant_array, fresh, read
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.stand_ins import Opaque
+from fusedsl.tracing.stand_ins import Opaque, Watcher
 from fusedsl.tracing.substitutes import for_constant
 from fusedsl.tracing.terms import Term
-
-if TYPE_CHECKING:
-    from fusedsl.tracing.watcher import Watcher
 
 _HOST_MODULES = {
     "cupy": "numpy",
@@ -122,7 +119,7 @@ def _on_gpu(real: Callable[..., Any], twin: Callable[..., Any], watcher: Watcher
 def _device(watcher: Watcher) -> str:
     """The arguments' GPU, or else CuPy's current one."""
     session = watcher.session
-    device = session.default_device
+    device: str = session.default_device
     if device == "cpu":
         current = sys.modules["cupy"].cuda.runtime.getDevice
         watcher.require(f"{watcher.root(current)}() == {current()}", "CuPy's current device changed")

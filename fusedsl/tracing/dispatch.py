@@ -67,7 +67,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
-        if session.host.deferrer and function not in MUTATORS and "out" not in kwargs:
+        if session.executor.deferrer and function not in MUTATORS and "out" not in kwargs:
             args, kwargs = selections.handed_on((args, kwargs))
             operands = leaves_of((args, kwargs))
         selections.resolve(operands)
@@ -138,10 +138,10 @@ def _described_result(operation: Operation, function: Any, args: Any, kwargs: An
     """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
     session = current()
     operands = leaves_of((args, kwargs))
-    if session.host.deferrer and any(lazy.is_lazy_array(session, each) for each in operands):
+    if session.executor.deferrer and any(lazy.is_lazy_array(session, each) for each in operands):
         raise NotFusable("it is given a Dask array whose size or type cannot be traced")
     # Before the rule runs, so that the call's operands are older nodes than its results.
-    can_fall_back = session.host.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
+    can_fall_back = session.executor.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
     call = recorded_call(function, args, kwargs) if can_fall_back else None
     first_node = len(session.graph.nodes)
     result = _by_rule(function, args, kwargs)

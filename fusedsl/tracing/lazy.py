@@ -34,8 +34,8 @@ class Untraced(Proxy):
     def __getattr__(self, name: str) -> Any:
         if name != "_storage":
             return super().__getattr__(name)
-        assert self._session.host.deferrer
-        self._storage = self._session.mirror(self._session.host.deferrer.measured(self._array))
+        assert self._session.executor.deferrer
+        self._storage = self._session.mirror(self._session.executor.deferrer.measured(self._array))
         self._array = None
         return self._storage
 
@@ -45,13 +45,13 @@ def is_untraced(value: Any) -> bool:
 
 
 def is_lazy_array(session: Session, leaf: Any) -> bool:
-    deferrer = session.host.deferrer
+    deferrer = session.executor.deferrer
     return deferrer is not None and deferrer.is_lazy(leaf)
 
 
 def proxy_for(session: Session, array: Any, *, writeable: bool = True) -> Proxy:
-    assert session.host.deferrer
-    deferred = session.host.deferrer.adopted(array)
+    assert session.executor.deferrer
+    deferred = session.executor.deferrer.adopted(array)
     if type(deferred) is not Deferred:
         return Untraced(session, array)
     storage = next((each for each in list(session.storages) if each.real is deferred), None)

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,9 +22,6 @@ from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
-
-if TYPE_CHECKING:
-    from fusedsl.tracing.proxy import Proxy
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
@@ -49,9 +46,10 @@ class Break(NamedTuple):
     device: str
 
 
-class Host(Protocol):
-    """What a session needs of whoever started it."""
+class Executor(Protocol):
+    """Takes the programs that a session records."""
 
+    keeps_effects: bool  # False in a dry run
     deferrer: Deferrer | None  # in a call on lazy arrays
     keeps_calls: bool  # whether options may send fusable operations to NumPy
     fastmath: bool
@@ -72,14 +70,13 @@ class Host(Protocol):
 
 class Session:
     def __init__(
-        self, host: Host, dispatch: Callable[..., Any], inputs: list[Any], default_device: str
+        self, executor: Executor, dispatch: Callable[..., Any], inputs: list[Any], default_device: str
     ) -> None:
-        self.host, self.default_device = host, default_device
+        self.executor, self.default_device = executor, default_device
         self._dispatch = dispatch
         self.is_open = True
         self.lock = threading.RLock()  # threads that the body starts take turns at recording
         self.stretch = 0  # counts the flushes, after each of which inputs are numbered anew
-        self.shows_op_indices = False
         self.has_flushed = False
         self.op_count = 0
         self.write_count = 0
@@ -88,7 +85,7 @@ class Session:
         self.literal_count = 0
         self.failure: BaseException | None = None  # the last error that shapes or types decided
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
-        self.views: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # proxies, by id
         self.written: dict[Storage, None] = {}
         self.kinds: ResultKinds = {}
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
@@ -295,31 +292,34 @@ class Session:
             storage.node = node
 
     def program(self) -> Program:
-        first_op = 0 if self.shows_op_indices or self.host.keeps_calls else self.first_op
+        first_op = self.first_op if self.executor.keeps_effects and not self.executor.keeps_calls else 0
         return Program(self.graph, self.arrays, tuple(self.pieces), self.default_device, first_op)
+
+    def run(self, *, last: bool = False) -> Sequence[Any]:
+        has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
+        return self.executor.run(self.program(), self.inputs, last=last) if has_work else ()
 
     def flush(self, event: Break | None = None) -> None:
         """Run all that was recorded. From here on, each live proxy mirrors a real array."""
         if event:
-            self.host.allow_break(event)
+            self.executor.allow_break(event)
         recording, self.graph.recording = self.graph.recording, None
         pending = [storage for storage in list(self.storages) if storage.real is None]
         nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
         if not self.has_flushed:
             for storage in list(self.storages):
                 if storage.real is not None and not storage.exposed:
-                    storage.real = self.host.workable(storage.real)
+                    storage.real = self.executor.workable(storage.real)
                     if storage.slot is not None:
                         self.inputs[storage.slot] = storage.real
         self.has_flushed = True
         for proxy in list(self.views.values()):
             proxy._steps = tuple(step.evaluated(self.facts.peek) for step in proxy._steps)
-        has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
         try:
-            arrays = self.host.run(self.program(), self.inputs) if has_work else ()
+            arrays = self.run()
         finally:
             if event:
-                self.host.note_break(event)
+                self.executor.note_break(event)
         for storage, node, array in zip(pending, nodes, arrays, strict=True):
             storage.real, storage.movable = array, node.device is None and type(array) is np.ndarray
         for storage in list(self.storages):

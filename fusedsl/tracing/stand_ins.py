@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from fusedsl.runtime.kinds import kind_in
 from fusedsl.support.trees import map_leaves
@@ -16,9 +16,7 @@ from fusedsl.tracing.numbers import force
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.substitutes import for_use
 
-if TYPE_CHECKING:
-    from fusedsl.tracing.watcher import Watcher
-
+Watcher: TypeAlias = Any  # the class of `watcher`, which imports this module
 _MISSING = object()
 
 

@@ -45,8 +45,7 @@ def keep(
     ]
     source.line(f"given += [{', '.join(others)}]" if others else "pass")
     arrays = [slot for slot in [*range(len(leaves)), *watcher.captured] if type(inputs[slot]) in ARRAY_TYPES]
-    written = {slot for piece in program.pieces for slot, _ in piece.writes}
-    _guard_overlaps(watcher, arrays, set(arrays) if watcher.compares_identity else written)
+    _guard_overlaps(watcher, arrays, set(arrays) if watcher.compares_identity else set(program.written))
     guards = session.facts.guards
     varies: set[Expr] = set()  # from one call to the next, under one plan's key
     for expr in in_order(guards):

@@ -235,7 +235,7 @@ class Watcher(Guards):
         self.require(
             f"{self.source.refer(signature_of)}({path}) == {signature}", f"{label} changed shape or type"
         )
-        real = session.host.workable(array) if session.has_flushed else array
+        real = session.executor.workable(array) if session.has_flushed else array
         name = identifier(label.rpartition(".")[2]) or "captured"
         storage = session.mirror(real, name=name, original=value, movable=array.device == "cpu")
         storage.slot, storage.origin_slot = session.new_input(real).attr, origin_slot

@@ -37,14 +37,14 @@ def client(tmp_path):
 def test_workers_stream_the_data_and_compile_each_kernel_once(client):
     # All that the workers run is defined here, so that it travels by value, as from a notebook.
     def count_work():
-        from fusedsl import function
+        from fusedsl.driver import pipeline
         from fusedsl.runtime import disk_cache, kernel_cache
 
         log = kernel_cache.log_for_test = {"compiled": [], "traced": []}
         disk_cache.read = lambda key: None  # or one worker would find the other's kernels
         disk_cache.write = lambda key, code: log["compiled"].append(key)
-        run_body = function.run_body
-        function.run_body = lambda f, *args, **kwargs: (
+        run_body = pipeline.run_body
+        pipeline.run_body = lambda f, *args, **kwargs: (
             log["traced"].append(f.__name__) or run_body(f, *args, **kwargs)
         )
 

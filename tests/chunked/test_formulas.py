@@ -11,7 +11,7 @@ from support.compare import assert_same, normal
 from support.lazy import check, computed, nothing_computed
 
 from fusedsl import fuse
-from fusedsl.chunked import handover, recipe
+from fusedsl.interop.dask import handover, recipe
 
 ROWS, TILES, RAGGED = (4, -1), (4, 4), ((1, 0, 7, 4), (3, 7))
 

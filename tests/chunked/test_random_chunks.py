@@ -12,7 +12,7 @@ from fuzz.run import different_cases
 from support.lazy import computed
 
 from fusedsl import fuse
-from fusedsl.chunked import handover
+from fusedsl.interop.dask import handover
 
 
 def chunked(rng, array):

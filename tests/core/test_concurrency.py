@@ -16,7 +16,8 @@ from support.compare import assert_same, check, fetched, normal, placed
 from support.marks import heavy_on_cuda
 
 import fusedsl
-from fusedsl import caches, fuse
+from fusedsl import fuse
+from fusedsl.driver import caches
 from fusedsl.graph import symbolic
 from fusedsl.runtime import kernel_cache
 from fusedsl.runtime.cpu import compiler
@@ -187,8 +188,9 @@ def assert_nothing_is_held(device):
         (
             centred,
             (
-                "caches",
-                "function",
+                "api/function",
+                "driver/caches",
+                "driver/pipeline",
                 "tracing/body",
                 "tracing/trace",
                 "runtime/kernel_cache",
@@ -202,6 +204,7 @@ def assert_nothing_is_held(device):
 def test_ctrl_c_at_each_place(function, modules, device):
     x, w = normal(4, 8), normal(8)
     prefixes = tuple(os.path.join(PACKAGE, module) for module in modules)
+    assert all(os.path.exists(f"{prefix}.py") or os.path.isdir(prefix) for prefix in prefixes)
 
     def calls_until(place):
         f = fuse(function, cache_size=1)

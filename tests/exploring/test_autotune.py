@@ -5,7 +5,7 @@ import pytest
 from support.compare import check, normal, placed
 
 from fusedsl import FusionWarning, fuse
-from fusedsl.tuning import autotune, trials, winners
+from fusedsl.driver.tuning import autotune, trials, winners
 
 
 def scaled(x):

@@ -10,8 +10,8 @@ import pytest
 
 import fusedsl
 from fusedsl import fuse
+from fusedsl.exploring.boxes import flows_of
 from fusedsl.exploring.costs import least_traffic
-from fusedsl.exploring.dataflow import flows_of
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -16,8 +16,8 @@ import dask.array as da
 import numpy as np
 
 import fusedsl
+from fusedsl.driver.tuning import trials
 from fusedsl.runtime.cpu.compiler import host_target
-from fusedsl.tuning import trials
 from released import functions
 
 

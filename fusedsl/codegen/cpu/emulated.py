@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from llvmlite import ir
 
 from fusedsl.codegen.cpu.vectors import Vector, vector_type
-
-if TYPE_CHECKING:
-    from fusedsl.codegen.cpu.arithmetic import Arithmetic
+from fusedsl.schedule.cpu.target import CpuTarget
 
 # float32 has this many more fraction bits than float16, and this much more exponent bias.
 EXTRA_BITS = 13
@@ -18,7 +16,16 @@ LEAST_NORMAL_HALF = 2.0**-14
 OVERFLOWS_HALF = 65520.0
 
 
-def round_to_integer(emit: Arithmetic, op: str, x: Vector) -> Vector:
+class Emitter(Protocol):
+    builder: ir.IRBuilder
+    target: CpuTarget
+
+    def do(self, op: str, *operands: Vector | int | float) -> Vector: ...
+    def cast(self, vector: Vector, dtype: str) -> Vector: ...
+    def bitcast(self, vector: Vector, dtype: str) -> Vector: ...
+
+
+def round_to_integer(emit: Emitter, op: str, x: Vector) -> Vector:
     do = emit.do
     no_fraction = 2.0 ** (23 if x.dtype == "float32" else 52)
     size = do("absolute", x)
@@ -33,7 +40,7 @@ def round_to_integer(emit: Arithmetic, op: str, x: Vector) -> Vector:
     return do("where", do("less", size, no_fraction), do("copysign", nearest, x), x)
 
 
-def widen_half(emit: Arithmetic, half: Vector) -> Vector:
+def widen_half(emit: Emitter, half: Vector) -> Vector:
     do = emit.do
     if half.dtype == "float16" and emit.target.converts_float16:
         native = emit.builder.bitcast(half.value, ir.VectorType(ir.HalfType(), half.lanes))
@@ -49,7 +56,7 @@ def widen_half(emit: Arithmetic, half: Vector) -> Vector:
     return do("copysign", result, emit.bitcast(do("left_shift", bits, 16), "float32"))
 
 
-def narrow_to_half(emit: Arithmetic, x: Vector, dtype: str) -> Vector:
+def narrow_to_half(emit: Emitter, x: Vector, dtype: str) -> Vector:
     do = emit.do
     if x.dtype == "float64":
         x = _round_to_odd(emit, x)
@@ -75,12 +82,12 @@ def narrow_to_half(emit: Arithmetic, x: Vector, dtype: str) -> Vector:
     return Vector(emit.cast(bits, "uint16").value, dtype)
 
 
-def _shift_to_nearest_even(emit: Arithmetic, bits: Vector, count: int) -> Vector:
+def _shift_to_nearest_even(emit: Emitter, bits: Vector, count: int) -> Vector:
     odd = emit.do("bitwise_and", emit.do("right_shift", bits, count), 1)
     return emit.do("right_shift", emit.do("add", emit.do("add", bits, (1 << count - 1) - 1), odd), count)
 
 
-def _round_to_odd(emit: Arithmetic, x: Vector) -> Vector:
+def _round_to_odd(emit: Emitter, x: Vector) -> Vector:
     """A float32 that rounds to the same half as `x`: cut toward zero, and odd if anything was cut."""
     do = emit.do
     nearest = emit.cast(x, "float32")

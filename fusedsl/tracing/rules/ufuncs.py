@@ -87,7 +87,7 @@ def call_ufunc(
         operands[1] = fresh(used.where(term_of(operands[1], types[1]), 0))
     terms = _evaluate(ufunc, operands, types[: ufunc.nin])
     terms = [term.cast(kind) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
-    if session.host.keeps_calls and out is not None and mask is None and dtype is None:
+    if session.executor.keeps_calls and out is not None and mask is None and dtype is None:
         own = broadcast_shapes(session, (), *(each._shape for each in operands if is_proxy(each)))
         terms = [stretched(term, own) for term in terms]  # `out` may be larger
         library.allow_fallback(ufunc, operands, terms)
@@ -181,7 +181,7 @@ def _literal_power(name: str, operands: Sequence[Any], dtype: DType) -> Term | N
         return complex_math.constant_power(term, value)
     if value == 0.5 and name == "power" and dtype.kind == "f":
         return term.apply("sqrt")  # NumPy's own short cut, which differs at -0.0 and -inf
-    power = real_math.constant_power(term, value, fastmath=current().host.fastmath)
+    power = real_math.constant_power(term, value, fastmath=current().executor.fastmath)
     return term.apply("integer_power", exponent) if power is None and is_integer else power
 
 

@@ -1,0 +1,98 @@
+"""What a fused function will do for given arguments, and why."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fusedsl.backends.interface import Kernel
+from fusedsl.driver.segments import Segment
+
+_MAX_OPS_SHOWN = 12
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    name: str
+    segments: list[Segment]  # in running order
+    complete: bool = True  # False if specs met a graph break, past which nothing is known
+    reruns_body: str | None = None  # why the Python body runs on every call, if it does
+
+    @property
+    def fallbacks(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.kind == "fallback"]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """One for each launch."""
+        return [kernel for segment in self.segments for kernel in segment.kernels]
+
+    def unsupported_ops(self, skip_after_last_kernel: bool = False) -> set[str]:
+        """The names of the ops that have no fusion rule."""
+        segments = list(self.segments)
+        while skip_after_last_kernel and segments and segments[-1].kind == "fallback":
+            segments.pop()
+        return {op for segment in segments if not segment._has_rule for op in segment.ops}
+
+    if TYPE_CHECKING:  # `exploring/plan_methods.py` adds what draws a plan
+
+        def to_html(self, assembly: bool = False) -> str: ...
+        def to_svg(self) -> str: ...
+
+    def _repr_html_(self) -> str:
+        return str(self.to_html())
+
+    def summary(self) -> str:
+        counts = (
+            (len(self.segments), "segment"),
+            (len(self.kernels), "kernel"),
+            (len(self.fallbacks), "fallback"),
+        )
+        return ", ".join(f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
+
+    def notes(self) -> list[str]:
+        notes = [] if self.complete else ["The rest depends on values, which specs do not have."]
+        return notes + [f"The Python body runs on every call: {self.reruns_body}."] * bool(self.reruns_body)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name}: {self.summary()}"]
+        rows = [("#", "kind", "device", "shape", "ops")]
+        rows += [
+            (str(at), s.kind, s.device, shown_shape(s), shown_ops(s)) for at, s in enumerate(self.segments)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        indent = " " * (widths[0] + 2)
+        for row, segment in zip(rows, [None, *self.segments], strict=True):
+            lines.append(
+                "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+            )
+            if segment and segment.reason:
+                where = f" ({short_location(segment.location)})" if segment.location else ""
+                lines.append(f"{indent}why: {short_reason(segment)}{where}")
+            if segment and segment.schedule:
+                lines.append(f"{indent}how: {segment.schedule.describe()}")
+        return "\n".join(lines + self.notes())
+
+
+def short_location(location: str) -> str:
+    """The file's name and the line. A notebook's cells are temporary files, whose names mean nothing."""
+    in_cell = re.search(r"(?:ipykernel_\d+[/\\]\d+\.py|<ipython-input-.*>):(\d+)$", location)
+    return f"cell line {in_cell[1]}" if in_cell else os.path.basename(location)
+
+
+def short_reason(segment: Segment) -> str:
+    """The reason, for showing beside the location, which a graph break's also holds."""
+    return (segment.reason or "").replace(f" at {segment.location}:", ":")
+
+
+def shown_shape(segment: Segment) -> str:
+    return "" if segment.shape is None else "x".join(map(str, segment.shape)) or "scalar"
+
+
+def shown_ops(segment: Segment) -> str:
+    ops = [f"{index}:{name}" for index, name in zip(segment.op_indices, segment.ops, strict=True)]
+    if len(ops) > _MAX_OPS_SHOWN:
+        ops[_MAX_OPS_SHOWN - 2 : -1] = [f"({len(ops) - _MAX_OPS_SHOWN + 1} more)"]
+    return " ".join(ops)

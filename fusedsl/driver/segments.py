@@ -1,0 +1,96 @@
+"""The segments of a plan, as a user sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fusedsl.backends.interface import Kernel, Schedule
+from fusedsl.driver.templates import Scheduled, SizedPlan
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import Operation
+from fusedsl.graph.program import Program
+from fusedsl.runtime.arrays import ARRAY_TYPES, Spec
+from fusedsl.schedule.fusion.segment import Reason
+from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep
+from fusedsl.tracing.session import Break
+
+
+class Origin(NamedTuple):
+    """The part of a traced program that a segment runs, for drawing it."""
+
+    program: Program
+    step: KernelStep | LibraryStep
+    facts: Facts
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Ops that run together as generated kernels, or one library call or graph break."""
+
+    kind: str
+    ops: tuple[str, ...]
+    op_indices: tuple[int, ...]  # what `op_range` counts
+    device: str
+    reason: str | None  # why it was cut from the one before, or why it falls back
+    location: str  # the file and line of its first op
+    shape: tuple[int, ...] | None = None  # of its loops
+    _scheduled: Scheduled | None = field(default=None, repr=False, compare=False)
+    _has_rule: bool = field(default=True, repr=False)
+    _origin: Origin | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        return self._scheduled.schedule if self._scheduled else None
+
+    def candidates(self) -> list[Schedule]:
+        """Legal schedules for `schedule=`, with the one that fusedsl would choose first."""
+        return list(self._scheduled.backend.candidates(self._scheduled.nest)) if self._scheduled else []
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        scheduled = self._scheduled
+        return list(scheduled.backend.kernels(scheduled.nest, scheduled.schedule)) if scheduled else []
+
+
+def segments_of(plan: SizedPlan, inputs: Sequence[Any]) -> list[Segment]:
+    facts, kernel_steps = Facts([_without_data(each) for each in inputs]), iter(plan.steps)
+
+    def words(reason: Reason | None) -> str | None:
+        return reason and (
+            reason.text.format(*map(facts.peek_all, reason.shapes)) if reason.shapes else reason.text
+        )
+
+    segments = []
+    seen: set[Operation] = set()
+    for step in plan.template.segments:
+        operations = [step.operation] if isinstance(step, LibraryStep) else step.operations
+        names, indices = tuple(op.name for op in operations), tuple(op.index for op in operations)
+        # Cheap ops are computed again where needed, so the cut is at the first op that is new here.
+        fresh = [op for op in operations if op not in seen] or operations
+        seen.update(operations)
+        fields = names, indices, step.device, words(step.reason), fresh[0].location if fresh else ""
+        origin = Origin(plan.template.program, step, facts)
+        if isinstance(step, LibraryStep):
+            segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))
+        else:
+            bound = next(kernel_steps)
+            kind = (
+                "transpose" if getattr(bound.schedule, "kind", None) == "transpose" else step.nest.body.kind
+            )
+            segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, _origin=origin))
+    return segments
+
+
+def _without_data(given: Any) -> Any:
+    """A plan may live long, as a notebook's output does, and must not keep large arrays alive."""
+    if type(given) not in ARRAY_TYPES or not given.shape:
+        return given
+    return Spec(given.shape, given.strides, given.dtype, given.device, None)
+
+
+def segment_of_break(event: Break) -> Segment:
+    ops, indices = ((event.name,), (event.index,)) if event.name else ((), ())
+    reason = f"graph break at {event.location}: {event.cause}"
+    return Segment("fallback", ops, indices, event.device, reason, event.location, _has_rule=False)

@@ -1,0 +1,148 @@
+"""A program's plans: a template for each family of shapes, which one call's sizes fill in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fusedsl.backends import backend_for
+from fusedsl.backends.interface import Backend, Schedule
+from fusedsl.driver.runner import Runner, RunnerSource
+from fusedsl.errors import FusionError
+from fusedsl.graph.facts import Facts
+from fusedsl.graph.program import Program
+from fusedsl.graph.source import Source
+from fusedsl.graph.symbolic import Expr, in_order
+from fusedsl.runtime.arrays import alignment_of
+from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
+from fusedsl.schedule.fusion.controls import Controls
+from fusedsl.schedule.fusion.planner import plan_program
+from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, memories_made
+from fusedsl.schedule.loops.geometry import simplified_geometry
+from fusedsl.schedule.loops.nest import Nest
+from fusedsl.support.lazy import cached_property
+
+MAX_TEMPLATES = 16
+
+
+class Scheduled(NamedTuple):
+    """A kernel step at one call's sizes."""
+
+    segment: int  # its index in the call's whole plan
+    step: KernelStep
+    backend: Backend
+    nest: Nest
+    schedule: Schedule
+    results: list[Allocation]
+    is_untuned: bool = False  # `autotune` has yet to time it
+
+    def prepare(self, schedule: Schedule, counts: CompileCounts) -> Launch:
+        return self.backend.prepare(self.nest, schedule, self.results, counts)
+
+
+class SizedPlan(NamedTuple):
+    """A template at one call's sizes, with a schedule for each kernel step."""
+
+    template: Template
+    steps: list[Scheduled]
+    fixed: tuple[Any, ...]  # the sizes that the other steps need
+
+    def compile(self, counts: CompileCounts) -> Runner:
+        return self.runner([step.prepare(step.schedule, counts) for step in self.steps], counts)
+
+    def runner(self, launches: list[Launch], counts: CompileCounts) -> Runner:
+        """`launches` has one for each kernel step."""
+        return self.template.make_runner(launches, self.fixed, counts.warned_about)
+
+
+class Template:
+    """A planned program, good for every call that passes the planner's guards."""
+
+    def __init__(self, program: Program, given: Sequence[Any], controls: Controls) -> None:
+        facts = Facts(given)
+        self.program = program
+        try:
+            steps, results = plan_program(program, facts, controls)
+        finally:
+            facts.forget_inputs()
+        self.segments = [step for step in steps if isinstance(step, KernelStep | LibraryStep)]
+        self.fallbacks = [step for step in steps if isinstance(step, LibraryStep)]
+        self._runner = RunnerSource(program, steps, results)
+        self._unaligned = {m for step in self.fallbacks if step.device == "cpu" for m in memories_made(step)}
+        source = Source("given")
+        source.require(facts.guards)
+        sizes = [_sizes(step, source) for step in steps if isinstance(step, KernelStep)]
+        source.line(f"return [{', '.join(sizes)}], {source.numbers(self._runner.fixed)}")
+        self._measure = source.build()
+        # A plan is made for the values of these inputs. The other numbers may change from call to call.
+        self.steering = _numbers_among(source.expressions, program)
+
+    def sized(
+        self, given: Sequence[Any], first: int, overrides: Mapping[int, Any], arch: str | None
+    ) -> SizedPlan | None:
+        """None if a guard fails. Segments count from `first`, as do the keys of `overrides`."""
+        measured = self._measure(given)
+        if measured is None:
+            return None
+        steps, sizes = [], iter(measured[0])
+        for index, step in enumerate(self.segments, first):
+            if not isinstance(step, KernelStep):
+                if index in overrides:
+                    raise FusionError(f"segment {index} is a library call, which takes no schedule")
+                continue
+            extents, accesses, displacements, layouts = next(sizes)
+            symbolic = step.nest
+            alignments = tuple(
+                (1 if m in self._unaligned else 16) if m.slot is None else alignment_of(given[m.slot])
+                for m in symbolic.memories
+            )
+            farthest = max(map(abs, displacements), default=0)
+            body = symbolic.body
+            nest = Nest(
+                body, simplified_geometry(body, extents, symbolic.reduced, accesses, alignments, farthest)
+            )
+            backend = backend_for(step.device, None if step.device == "cpu" else arch)
+            if index in overrides and (refusal := backend.refusal(nest, overrides[index])):
+                raise FusionError(f"segment {index} cannot take the schedule {overrides[index]!r}: {refusal}")
+            schedule = overrides[index] if index in overrides else backend.choose(nest)
+            fresh = zip(layouts, memories_made(step), strict=True)
+            results = [Allocation(shape, strides, m.dtype, m.zeroed) for (shape, strides), m in fresh]
+            steps.append(Scheduled(index, step, backend, nest, schedule, results))
+        return SizedPlan(self, steps, measured[1])
+
+    @cached_property
+    def make_runner(self) -> Callable[..., Runner]:
+        return self._runner.build()
+
+
+class Templates:
+    """Those made for one program so far, the latest first."""
+
+    def __init__(self, program: Program, controls: Controls) -> None:
+        self.program, self._controls = program, controls
+        self._made: list[Template] = []
+
+    def sized(
+        self, given: Sequence[Any], first: int, overrides: Mapping[int, Any], arch: str | None
+    ) -> SizedPlan:
+        for template in self._made:
+            if plan := template.sized(given, first, overrides, arch):
+                return plan
+        template = Template(self.program, given, self._controls)
+        self._made = [template, *self._made[: MAX_TEMPLATES - 1]]
+        plan = template.sized(given, first, overrides, arch)
+        assert plan, "a template fits the call that it was made for"
+        return plan
+
+
+def _sizes(step: KernelStep, source: Source) -> str:
+    nest = step.nest
+    accesses = "".join(source.numbers(access) + ", " for access in nest.accesses)
+    fresh = "".join(
+        f"({source.numbers(m.shape)}, {source.numbers(m.strides)}), " for m in memories_made(step)
+    )
+    return f"({source.numbers(nest.extents)}, ({accesses}), {source.numbers(nest.displacements)}, ({fresh}))"
+
+
+def _numbers_among(expressions: Iterable[Expr], program: Program) -> tuple[int, ...]:
+    return tuple(e.attr for e in in_order(expressions) if e.op == "given" and e.attr not in program.arrays)
