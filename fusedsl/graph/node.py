@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
-from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.symbolic import Expr, Shape
 from fusedsl.support.trees import Structure
 
 VIEWS = ("view", "reshape")
@@ -72,6 +72,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     origins: list[Operation | None] = field(default_factory=list)  # by node id
     recording: Operation | None = None
+    names: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of its numbers
     _numbered: dict[Hashable, Node] = field(default_factory=dict)
 
     def add(

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Node
-from fusedsl.graph.symbolic import Shape, call, given, item, pack
+from fusedsl.graph.symbolic import Expr, Shape, call, given, item, pack
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import (
-    Coordinate,
     IndexMap,
     Order,
     along,
@@ -23,11 +24,11 @@ from fusedsl.graph.views import (
     reshaped_strides,
 )
 from fusedsl.runtime.arrays import is_traceable, is_writeable
-from fusedsl.tracing.numbers import is_number, peek
+from fusedsl.support.keys import exact_key
+from fusedsl.tracing.numbers import is_number, peek, symbolic
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import NotFusable, Session, active
 from fusedsl.tracing.storage import Storage, ViewStep
-from fusedsl.tracing.terms import Term
 
 
 def current() -> Session:
@@ -38,8 +39,32 @@ def current() -> Session:
 
 def fresh(term: Term, order: Order = None, *, scalar: bool = False) -> Any:
     """A new array. With `scalar`, a 0-d one is a NumPy scalar, as the results of ufuncs are."""
-    storage = term.session.track(Storage(term.dtype, order, term.node))
-    return Proxy(term.session, storage, is_scalar=scalar and not term.node.shape)
+    session = cast(Session, term.builder)
+    storage = session.track(Storage(term.dtype, order, term.node))
+    return Proxy(session, storage, is_scalar=scalar and not term.node.shape)
+
+
+def user_number(number: Any, dtype: DType) -> Term:
+    """A literal becomes a parameter once its place in the code has seen two values."""
+    session, expr = current(), symbolic(number)
+    if type(expr) is not Expr and (_varies(session, expr) or _is_negative_nan(expr)):
+        expr = session.new_input(expr)
+    return Term.number(session, expr, dtype)
+
+
+def _is_negative_nan(literal: Any) -> bool:
+    """A constant's text would lose the sign, which `copysign` can see."""
+    return bool(literal != literal and math.copysign(1, literal.real) < 0)
+
+
+def _varies(session: Session, literal: Any) -> bool:
+    if session.site is None:
+        return False
+    session.literal_count += 1
+    place, seen, key = (session.site, session.literal_count), session.executor.literals, exact_key(literal)
+    if seen.setdefault(place, key) != key:
+        seen[place] = None
+    return seen[place] is None
 
 
 def constant_array(values: np.ndarray[Any, Any]) -> Any:
@@ -59,7 +84,7 @@ def as_array(value: Any) -> Any:
         dtype = np.asarray(peek(value)).dtype
         if dtype.hasobject:
             raise NotFusable("an integer is too large for any dtype")
-        return fresh(Term.number(current(), value, dtype, from_user=True))
+        return fresh(user_number(value, dtype))
     if type(value) in (list, tuple) and _holds_stand_ins(value):
         return np.stack([as_array(each) for each in value])
     values = np.asarray(value) if type(value) in (list, tuple, range, np.ndarray) else None
@@ -83,7 +108,7 @@ def read(array: Proxy) -> Term:
 def term_of(value: Any, dtype: DType) -> Term:
     """An operand, converted to `dtype`."""
     if is_number(value) and (not isinstance(peek(value), np.generic) or np.can_cast(value.dtype, dtype)):
-        return Term.number(current(), value, dtype, from_user=True)
+        return user_number(value, dtype)
     return read(as_array(value)).cast(dtype)
 
 
@@ -94,34 +119,8 @@ def _viewed(session: Session, node: Node, steps: Sequence[ViewStep]) -> list[Nod
         if step.op == "part":
             nodes.append((source.imag if step.attr else source.real).node)
         else:
-            nodes.append(session.node(step.op, [source.node], step.shape, step.dtype, step.attr))
+            nodes.append(source.moved(step.op, step.shape, step.attr).node)
     return nodes
-
-
-def stretched(term: Term, shape: Shape) -> Term:
-    """`term` broadcast to `shape`, which it must fit."""
-    node, session = term.node, term.session
-    if node.shape == shape:
-        return term
-    index_map = broadcast_map(node.shape, shape)
-    if index_map is None:
-        own, wanted = session.facts.peek_all(node.shape), session.facts.peek_all(shape)
-        raise ValueError(f"could not broadcast input array from shape {own} into shape {wanted}")
-    device = node.device if node.shape or node.device != "cpu" else None  # a host scalar goes by value
-    return Term(session, session.graph.add("view", (node,), shape, node.dtype, index_map, device))
-
-
-def broadcast_map(source: Shape, shape: Shape) -> IndexMap | None:
-    facts = current().facts
-    coordinates = []
-    for axis, extent in enumerate(source, len(shape) - len(source)):
-        if axis >= 0 and facts.equal(extent, shape[axis]):
-            coordinates.append(along(axis))
-        elif facts.equal(extent, 1):
-            coordinates.append(Coordinate(0))
-        else:
-            return None
-    return tuple(coordinates)
 
 
 def can_write(array: Proxy) -> bool:
@@ -145,7 +144,7 @@ def write(array: Proxy, term: Term) -> None:
     """`array[...] = term`, which has its dtype."""
     session = array._session
     require_writeable(array)
-    node = stretched(term, array._shape).node
+    node = term.stretched(array._shape).node
     sources = _viewed(session, session.contents(array._storage), array._steps)
     session.common_device([sources[0], node])
     for step, source in zip(reversed(array._steps), reversed(sources[:-1]), strict=True):
@@ -158,7 +157,7 @@ def write(array: Proxy, term: Term) -> None:
             parts[step.attr] = Term(session, node)
             node = parts[0].plus_imaginary(parts[1]).node
     if node.device is None and sources[0].device:
-        node = session.graph.add("copy", (node,), node.shape, node.dtype, "placed", sources[0].device)
+        node = Term(session, node).placed(sources[0].device).node
     if node is not sources[0]:
         session.write(array._storage, node)
 

@@ -16,7 +16,7 @@ from fusedsl.support.trees import Structure, children, leaves_of
 from fusedsl.tracing import arguments, purity, selections
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.effects import held_by
-from fusedsl.tracing.numbers import SymbolicNumber
+from fusedsl.tracing.numbers import SymbolicNumber, named, symbolic
 from fusedsl.tracing.outputs import Outputs
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.session import Executor, Session, active
@@ -43,7 +43,7 @@ def run_body(
 ) -> Trace | Finished:
     """`call` is (args, kwargs). `inputs` are its converted leaves, and gain the program's other inputs."""
     arrays, keeps_effects = arguments.resident(leaves, inputs), executor.keeps_effects
-    session = Session(executor, dispatch, inputs, arguments.default_device([view for _, view in arrays]))
+    session = Session(executor, dispatch, symbolic, inputs, arguments.default_device([x for _, x in arrays]))
     kinds = result_kinds(arrays)
     session.kinds = dict(kinds)
     watcher = Watcher(session)
@@ -121,7 +121,7 @@ def _stand_ins(
         if isinstance(leaf, enum.Enum):
             watcher.watch_class(type(leaf))
         if arguments.is_symbolic(leaf):
-            return SymbolicNumber(session, given(slot), leaf)
+            return named(SymbolicNumber(session, given(slot), leaf), names[slot])
         return (
             leaf
             if leaf is None or purity.is_value(leaf)

@@ -20,7 +20,6 @@ from fusedsl.tracing.arrays import constant_array, fresh, read
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.stand_ins import Opaque, Watcher
 from fusedsl.tracing.substitutes import for_constant
-from fusedsl.tracing.terms import Term
 
 _HOST_MODULES = {
     "cupy": "numpy",
@@ -98,10 +97,9 @@ def _on_gpu(real: Callable[..., Any], twin: Callable[..., Any], watcher: Watcher
             leaf = np.asarray(session.dispatch(methods.demand, (leaf,), {}))
         if type(leaf) is np.ndarray and is_traceable(leaf):
             leaf = constant_array(leaf)
-        if not is_proxy(leaf) or (node := read(leaf).node).device:
+        if not is_proxy(leaf) or (term := read(leaf)).node.device:
             return leaf
-        copy = session.graph.add("copy", (node,), node.shape, node.dtype, "placed", _device(watcher))
-        return fresh(Term(session, copy), leaf._order)
+        return fresh(term.placed(_device(watcher)), leaf._order)
 
     def substitute(*args: Any, **kwargs: Any) -> Any:
         if not session.is_open:

@@ -12,6 +12,7 @@ import numpy as np
 from fusedsl.graph.symbolic import Expr, Size, call
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing.session import Session, active
+from fusedsl.tracing.sites import current_site
 
 PYTHON_NUMBERS = (int, float, complex)
 _EXACT_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
@@ -109,6 +110,13 @@ def stand_in(session: Session, number: Any) -> Any:
     return SymbolicNumber(session, number, session.facts.peek(number)) if type(number) is Expr else number
 
 
+def named(number: Any, name: str) -> Any:
+    """`number`. A kernel that takes it as a parameter calls it this, unless it has a name already."""
+    if name and type(expr := symbolic(number)) is Expr:
+        number._session.graph.names.setdefault(expr, name)
+    return number
+
+
 def as_size(value: Any) -> Size:
     if type(value) is not SymbolicNumber:
         return operator.index(value)
@@ -148,7 +156,7 @@ def _computed(session: Session, function: Callable[..., Any], operands: tuple[An
         operator.truediv,
     ):
         session.facts.force(call(type, expr))  # 2 ** n is a float for n < 0, and max() may give either side
-    return SymbolicNumber(session, expr, value)
+    return named(SymbolicNumber(session, expr, value), "" if session.site else current_site().variable)
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fusedsl.errors import DeviceMismatchError, FusionError
-from fusedsl.graph.dtypes import DType, native
-from fusedsl.graph.facts import Facts
-from fusedsl.graph.node import Graph, Node
-from fusedsl.graph.program import InputArray, Piece, Program
-from fusedsl.graph.symbolic import Expr, Shape, call, given, item
+from fusedsl.errors import FusionError
+from fusedsl.graph.builder import Builder
+from fusedsl.graph.dtypes import native
+from fusedsl.graph.node import Node
+from fusedsl.graph.program import InputArray, Program
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import may_overlap, needs_staging, snapshot
 from fusedsl.runtime.deferred import Deferrer
@@ -24,14 +23,6 @@ from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
-
-
-def shape(array: Any) -> Any:
-    return array.shape
-
-
-def strides(array: Any) -> Any:
-    return array.strides
 
 
 class NotFusable(Exception):
@@ -68,10 +59,16 @@ class Executor(Protocol):
         """`array`, or a copy if the caller's arrays must not change."""
 
 
-class Session:
+class Session(Builder):
     def __init__(
-        self, executor: Executor, dispatch: Callable[..., Any], inputs: list[Any], default_device: str
+        self,
+        executor: Executor,
+        dispatch: Callable[..., Any],
+        unwrap: Callable[[Any], Any],
+        inputs: list[Any],
+        default_device: str,
     ) -> None:
+        super().__init__(unwrap)
         self.executor, self.default_device = executor, default_device
         self._dispatch = dispatch
         self.is_open = True
@@ -90,18 +87,13 @@ class Session:
         self.kinds: ResultKinds = {}
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
         self.behind_copies: list[Any] = []  # the memory of lazy arrays, whose values were copied
-        self.facts = Facts(())
-        self._begin(inputs)
+        self._next_stretch(inputs)
 
-    def _begin(self, inputs: list[Any]) -> None:
+    def _next_stretch(self, inputs: list[Any]) -> None:
         self.facts.forget_inputs()
         self.stretch += 1
-        self.graph, self.inputs, self.facts = Graph(), inputs, Facts(inputs)
-        self.arrays: dict[int, InputArray] = {}
-        self.pieces: list[Piece] = []
-        self.checks: list[Node] = []
+        self.begin(inputs)
         self.first_op = self.op_count
-        self._claimed: set[Node] = set()
         self._sealed_writes: list[Storage] = []
         self._read: list[Storage] = []  # kept alive, for a later write may overlap one
 
@@ -111,7 +103,7 @@ class Session:
         self.changed, self.behind_copies = {}, []
         for storage in list(self.storages):
             storage.real = storage.original = None
-        self._begin([])
+        self._next_stretch([])
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.lock:
@@ -132,10 +124,6 @@ class Session:
 
     # Inputs and nodes
 
-    def new_input(self, value: Any) -> Expr:
-        self.inputs.append(value)
-        return given(len(self.inputs) - 1)
-
     def track(self, storage: Storage) -> Storage:
         self.storages[storage] = None
         return storage
@@ -154,17 +142,9 @@ class Session:
         if storage.slot is None:
             storage.slot = self.new_input(storage.real).attr
         if storage.slot not in self.arrays:
-            self._describe(storage.slot, storage.name)
+            self.describe(storage.slot, storage.name)
             self._read += [] if storage.exposed else [storage]
         return self.arrays[storage.slot]
-
-    def _describe(self, slot: int, name: str) -> None:
-        array = self.inputs[slot]
-        layout = call(shape, given(slot)), call(strides, given(slot))
-        if len(array.shape) > 1:
-            self.facts.force(call(order_of, *layout))  # new results follow their inputs' order
-        sizes = (tuple(item(each, axis) for axis in range(len(array.shape))) for each in layout)
-        self.arrays[slot] = InputArray(name, next(sizes), next(sizes), native(array.dtype), array.device)
 
     def contents(self, storage: Storage) -> Node:
         if storage.node is not None:
@@ -173,38 +153,10 @@ class Session:
         device = None if storage.movable else array.device
         if storage.exposed:  # it may change before the flush
             slot = self.new_input(snapshot(storage.real)).attr
-            self._describe(slot, storage.name)
+            self.describe(slot, storage.name)
             return self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
         storage.node = self.graph.add("input", (), array.shape, array.dtype, (slot, len(self.pieces)), device)
         return storage.node
-
-    def node(self, op: str, args: Iterable[Node], shape: Shape, dtype: DType, attr: Any = None) -> Node:
-        operands = tuple(args)
-        return self.graph.add(op, operands, shape, dtype, attr, self.common_device(operands))
-
-    def common_device(self, nodes: Sequence[Node]) -> str | None:
-        devices = {node.device for node in nodes} - {None}
-        if len(devices) > 1:  # a 0-d host array goes by value
-            nodes = [node for node in nodes if node.device and (node.shape or node.device != "cpu")]
-            devices = {node.device for node in nodes}
-        if len(devices) > 1:
-            raise self.mismatch(f"{self._provenance(node)} on {node.device}" for node in nodes)
-        return next(iter(devices), None)
-
-    def mismatch(self, arrays: Iterable[str]) -> DeviceMismatchError:
-        operation = self.graph.recording
-        what = f"{operation.name} at {operation.location}" if operation else "one operation"
-        return DeviceMismatchError(
-            f"{what} mixes devices: {' and '.join(dict.fromkeys(arrays))}. Arguments never move by "
-            "themselves: use fusedsl.to_device or copy_to_host"
-        )
-
-    def _provenance(self, node: Node) -> str:
-        source = node
-        while source.op != "input" and (earlier := [a for a in source.args if a.device == node.device]):
-            source = earlier[0]
-        name = repr(self.arrays[source.attr[0]].name) if source.op == "input" else "an array"
-        return name if source is node else f"a value from {name}"
 
     # Writes
 
@@ -213,7 +165,7 @@ class Session:
             if contents.device not in (None, storage.real.device) and (
                 contents.shape or contents.device != "cpu"
             ):
-                where = f"{self._provenance(contents)} on {contents.device}"
+                where = f"{self.provenance(contents)} on {contents.device}"
                 raise self.mismatch([f"{storage.name!r} on {storage.real.device}", where])
             self.described(storage)
             self.written[storage] = self._unsettled[storage] = None
@@ -263,8 +215,8 @@ class Session:
     # Running what was recorded
 
     def seal(self, wanted: Iterable[tuple[Node, Order]]) -> list[Node]:
-        """End a piece. Each wanted value gets a node of its own, which later pieces read from memory."""
-        results = [(self._claim(node), order) for node, order in wanted]
+        """End a piece, with the writes so far."""
+        wanted = list(wanted)  # before the writes, which it may read, are cleared
         writes = []
         for storage in self.written:
             assert storage.slot is not None and storage.node is not None
@@ -274,16 +226,9 @@ class Session:
             writes.append((storage.slot, storage.node))
             for each in (storage, *aliases):
                 each.node = None
-        self.pieces.append(Piece(tuple(results), tuple(writes), tuple(self.checks)))
         self._sealed_writes += self.written
-        self.written, self.checks = {}, []
-        return [node for node, _ in results]
-
-    def _claim(self, node: Node) -> Node:
-        if node in self._claimed or node.op == "input":
-            node = self.graph.copy(node)
-        self._claimed.add(node)
-        return node
+        self.written = {}
+        return self.end_piece(wanted, writes)
 
     def _seal_live(self) -> None:
         pending = [s for s in list(self.storages) if s.real is None and s.node not in self._claimed]
@@ -293,7 +238,7 @@ class Session:
 
     def program(self) -> Program:
         first_op = self.first_op if self.executor.keeps_effects and not self.executor.keeps_calls else 0
-        return Program(self.graph, self.arrays, tuple(self.pieces), self.default_device, first_op)
+        return self.finish(self.default_device, first_op)
 
     def run(self, *, last: bool = False) -> Sequence[Any]:
         has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
@@ -324,5 +269,5 @@ class Session:
             storage.real, storage.movable = array, node.device is None and type(array) is np.ndarray
         for storage in list(self.storages):
             storage.node = storage.slot = None
-        self._begin([])
+        self._next_stretch([])
         self.graph.recording = recording

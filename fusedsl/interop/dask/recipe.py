@@ -13,14 +13,14 @@ import numpy as np
 from fusedsl.driver.caches import Caches
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import KernelExecutor
+from fusedsl.graph.builder import Builder, strides
 from fusedsl.graph.dtypes import DType
-from fusedsl.graph.node import Graph, Node, Operation
-from fusedsl.graph.program import InputArray, Piece, Program
+from fusedsl.graph.node import Node, Operation
+from fusedsl.graph.program import InputArray, Program
 from fusedsl.graph.symbolic import call, given, item
 from fusedsl.graph.views import Order
 from fusedsl.interop.dask import devices
 from fusedsl.schedule.fusion.controls import Controls
-from fusedsl.tracing.session import strides
 
 MAX_RECIPES = 256
 
@@ -66,11 +66,11 @@ class Recipe(NamedTuple):
 
     def program(self, gpu: str) -> Program:
         """Its inputs are the chunks, their lengths and their starts in the grid, and the numbers."""
-        graph, count = Graph(), len(self.inputs)
+        builder, count = Builder(), len(self.inputs)
         first = {"length": count, "start": count + self.rank, "number": count + 2 * self.rank}
         origins = {step.origin: Operation(*step.origin) for step in self.steps if step.origin}
         nodes: list[Node] = []
-        arrays: dict[int, InputArray] = {}
+        graph, arrays = builder.graph, builder.arrays
         for op, args, extents, dtype, attr, device, origin in self.steps:
             shape = tuple(given(count + n.axis) if isinstance(n, Along) else n for n in extents)
             if op == "input":
@@ -84,12 +84,8 @@ class Recipe(NamedTuple):
             operands = tuple(nodes[at] for at in args)
             nodes.append(graph.add(op, operands, shape, dtype, attr, gpu if device == "cuda" else device))
         graph.recording = None
-        results: dict[Node, Order] = {}
-        for at, order in self.results:
-            node = nodes[at]
-            results[graph.copy(node) if node in results or node.op == "input" else node] = order
-        default = gpu if self.default_device == "cuda" else "cpu"
-        return Program(graph, arrays, (Piece(tuple(results.items()), (), ()),), default, 0)
+        builder.end_piece((nodes[at], order) for at, order in self.results)
+        return builder.finish(gpu if self.default_device == "cuda" else "cpu")
 
 
 class LoadedRecipe:

@@ -69,7 +69,7 @@ class _NestWriter:
         if place is None:
             return None
         if place.memory.device != self.segment.device and place.memory.slot is not None:
-            return lowering.by_value(place.memory.slot, request)
+            return lowering.by_value(place.memory, request)
         return lowering.load(place, request)
 
     def _evaluate(self, node: Node, member: Member, part: int) -> Rule:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,8 +23,8 @@ class Address(NamedTuple):
 
 
 class Draft:
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, facts: Facts, names: Mapping[Expr, str]) -> None:
+        self.facts, self._names = facts, names
         self.values: list[Value] = []
         self.addresses: dict[Address, int] = {}
         self.scalars: dict[tuple[Any, str], int] = {}
@@ -34,8 +35,8 @@ class Draft:
         self._atoms: dict[int, Computed] = {}
         self._affines: dict[int, Affine] = {}
 
-    def emit(self, op: str, dtype: str, *args: int, attr: Any = None) -> int:
-        value = Value(op, dtype, args, attr)
+    def emit(self, op: str, dtype: str, *args: int, attr: Any = None, name: str = "") -> int:
+        value = Value(op, dtype, args, attr, name)
         at = self._numbered.setdefault(value, len(self.values))
         if at == len(self.values):
             self.values.append(value)
@@ -49,11 +50,12 @@ class Draft:
         kind = bool if dtype == "bool" else float if "float" in dtype else int
         return self.emit("constant", dtype, attr=repr(kind(number)))
 
-    def number(self, number: Any, dtype: str) -> int:
+    def number(self, number: Any, dtype: str, name: str = "") -> int:
         """A constant, or a parameter if the number is symbolic."""
         if not isinstance(number, Expr):
             return self.constant(number, dtype)
-        return self.emit("scalar", dtype, attr=self.scalars.setdefault((number, dtype), len(self.scalars)))
+        position = self.scalars.setdefault((number, dtype), len(self.scalars))
+        return self.emit("scalar", dtype, attr=position, name=self._names.get(number, name))
 
     def cast(self, at: int, dtype: str) -> int:
         value = self.values[at]

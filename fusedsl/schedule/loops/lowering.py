@@ -14,7 +14,7 @@ from fusedsl.graph.symbolic import Size, call, given
 from fusedsl.graph.views import IndexMap
 from fusedsl.schedule.loops.draft import INT32_LIMIT, Draft, split_terms
 from fusedsl.schedule.loops.indices import ZERO, Affine, Index, bounds, combine, is_within, of_atom
-from fusedsl.schedule.loops.memory import Place
+from fusedsl.schedule.loops.memory import Memory, Place
 from fusedsl.schedule.loops.nest import Value
 from fusedsl.schedule.loops.reshaping import reshaped_index
 
@@ -36,7 +36,7 @@ class Lowering:
 
     def __init__(self, graph: Graph, facts: Facts, read: Reader) -> None:
         self.graph, self.facts, self.read = graph, facts, read
-        self.draft = Draft(facts)
+        self.draft = Draft(facts, graph.names)
         self.checks: dict[tuple[Node, int], None] = {}  # with the value that says it failed
         self.visited: dict[Node, None] = {}
         self._known: dict[Request, int] = {}
@@ -95,10 +95,11 @@ class Lowering:
         loaded = draft.emit(op, name_of(dtype), *args, attr=draft.access(memory, regular))
         return draft.cast(loaded, name_of(widened(dtype)))
 
-    def by_value(self, slot: int, request: Request) -> int:
+    def by_value(self, memory: Memory, request: Request) -> int:
         """A 0-d host array, as a parameter."""
         dtype = name_of(widened(part_of(request.node.dtype)))
-        return self.draft.number(call(element_of, given(slot), request.part), dtype)
+        assert memory.slot is not None
+        return self.draft.number(call(element_of, given(memory.slot), request.part), dtype, memory.name)
 
     def _undivided(self, position: Affine) -> Affine:
         """Put quotients and remainders back together where the memory is contiguous across them."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT64, DType, is_float
+from fusedsl.graph.terms import Term
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import (
     as_array,
@@ -17,7 +18,6 @@ from fusedsl.tracing.arrays import (
     fresh,
     read,
     require_writeable,
-    stretched,
     term_of,
     write,
 )
@@ -35,7 +35,6 @@ from fusedsl.tracing.rules.indexing import (
 )
 from fusedsl.tracing.rules.table import along_axis, axis_of, rule, sample
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 
 def _stored(value: Any, dtype: DType) -> Term:
@@ -63,7 +62,7 @@ def _stored_by_slice(value: Any, dtype: DType) -> Term:
 
 
 def _write_where(view: Any, chosen: Any, term: Term) -> None:
-    write(view, read(chosen).where(stretched(term, view._shape), read(view)))
+    write(view, read(chosen).where(term.stretched(view._shape), read(view)))
 
 
 def _hits(view: Any, axis: int, index: Any) -> Any:
@@ -98,7 +97,7 @@ def setitem(array: Any, key: Any, value: Any) -> None:
         if value_rank <= (trailing if stays_in_place else 0):
             return _write_where(view, arrays[0][(..., *[None] * trailing)], _stored(value, view.dtype))
     elif _is_one_per_row(view, entries) and value_rank <= 1:
-        column = fresh(stretched(_stored(value, view.dtype), view._shape[:1]))[:, None]
+        column = fresh(_stored(value, view.dtype).stretched(view._shape[:1]))[:, None]
         return _write_where(view, _hits(view, 1, arrays[1][:, None]), read(column))
     return library.mutate(operator.setitem, array, key, value)
 
@@ -121,7 +120,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     one_per_line = (*arr.shape[:axis], 1, *arr.shape[axis + 1 :])
     if indices.shape != one_per_line or arr.size == 0:
         return library.mutate(np.put_along_axis, arr, indices, values, axis)
-    term = stretched(_stored(values, arr.dtype), indices._shape)
+    term = _stored(values, arr.dtype).stretched(indices._shape)
     return _write_where(arr, _hits(arr, axis, indices), term)
 
 
@@ -150,8 +149,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if src is dst or not can_write(dst):
         raise NotFusable("NumPy checks nothing if it copies an array to itself")
     np.copyto(np.empty((1,) * np.ndim(source), dst.dtype), sample(source), casting)
-    term = stretched(creation.cast_filler(source, dst.dtype), dst._shape)
-    write(dst, term if where is True else stretched(read(as_array(where)), dst._shape).where(term, read(dst)))
+    term = creation.cast_filler(source, dst.dtype).stretched(dst._shape)
+    write(dst, term if where is True else read(as_array(where)).stretched(dst._shape).where(term, read(dst)))
 
 
 def _fill_chosen(a: Any, mask: Any, values: Any) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from fusedsl.graph.dtypes import INT32
+from fusedsl.graph.terms import Term
 from fusedsl.tracing.rules.real_math import Formula
-from fusedsl.tracing.terms import Term
 
 
 def _multiply(a: Term, b: Term) -> Term:

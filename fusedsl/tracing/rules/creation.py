@@ -10,9 +10,10 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, INT64, DType, widened
 from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tracing.arrays import as_array, constant_array, current, fresh, read, stretched, term_of
+from fusedsl.tracing.arrays import as_array, constant_array, current, fresh, read, term_of
 from fusedsl.tracing.numbers import as_size, compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import (
@@ -26,7 +27,6 @@ from fusedsl.tracing.rules.table import (
     shape_of,
 )
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 
 def positions(count: Any) -> Any:
@@ -56,10 +56,8 @@ def cast_filler(value: Any, dtype: DType) -> Term:
 
 def _filled(shape: Shape, value: Any, dtype: Any, order: Order, device: str | None) -> Any:
     kind = fusable(np.asarray(sample(as_array(value))).dtype if dtype is None else dtype)
-    term = stretched(cast_filler(value, kind), shape)
-    if device and not term.node.device:
-        term = Term(term.session, term.session.graph.add("copy", (term.node,), shape, kind, "placed", device))
-    return fresh(term, order)
+    term = cast_filler(value, kind).stretched(shape)
+    return fresh(term.placed(device) if device and not term.node.device else term, order)
 
 
 def _device(device: Any) -> str | None:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, INT64
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.tracing.arrays import (
     as_array,
     current,
     fresh,
     read,
-    stretched,
+    user_number,
     viewed,
 )
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
@@ -23,7 +24,6 @@ from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.table import along_axis, axis_of, deliver, integer, is_known, known_values, rule
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term, broadcast_shapes
 
 _ALL = slice(None)
 _BAD_INDEX = (
@@ -124,7 +124,7 @@ def array_axes(entries: Sequence[Any]) -> list[int]:
 def in_bounds(indices: Any, extent: Any) -> Term:
     """Indices from 0 up. A bad one makes the call raise, and reads element 0 meanwhile."""
     index = read(indices).cast(INT64)
-    size = Term.number(current(), extent, INT64, from_user=True)
+    size = user_number(extent, INT64)
     wrapped = (index < 0).where(index + size, index)
     outside = (wrapped < 0) | (wrapped >= size)
     return outside.where(0, wrapped).checked(outside, IndexError, "an index in an array is out of bounds")
@@ -134,12 +134,12 @@ def gather(array: Any, indices: Sequence[Term]) -> Any:
     """Index the leading axes of `array` with terms that are in bounds."""
     session = current()
     try:
-        shape = broadcast_shapes(session, *(index.node.shape for index in indices))
+        shape = session.broadcast_shapes(*(index.node.shape for index in indices))
     except ValueError as error:
         raise IndexError(f"shape mismatch: indexing arrays: {error}") from None
     if not session.facts.is_empty(shape) and session.facts.is_empty(array._shape[: len(indices)]):
         raise IndexError("an index is out of bounds for an axis with size 0")
-    nodes = [read(array).node, *(stretched(index, shape).node for index in indices)]
+    nodes = [read(array).node, *(index.stretched(shape).node for index in indices)]
     node = session.node("gather", nodes, shape + array._shape[len(indices) :], array.dtype)
     return fresh(Term(session, node), scalar=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
@@ -17,7 +18,6 @@ from fusedsl.tracing.rules.indexing import gather_along
 from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, known_values, listed, rule
 from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 MAX_PIECES = 64  # every element tests which piece it is in, so past this a copy is quicker
 

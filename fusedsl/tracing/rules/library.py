@@ -10,6 +10,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, DType
 from fusedsl.graph.node import LibraryCall, Node
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
 from fusedsl.support.trees import flatten
 from fusedsl.tracing.arrays import as_array, current, fresh, read, require_writeable, write
@@ -17,7 +18,6 @@ from fusedsl.tracing.numbers import as_size, is_number, peek, symbolic
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import Rule, axes_of, axis_of, fusable, integer, library_rule, listed, sample
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 
 def recorded_call(function: Callable[..., Any], args: Any, kwargs: Any) -> LibraryCall | None:

@@ -17,7 +17,6 @@ from fusedsl.tracing.numbers import as_size, force, is_number, peek, stand_in
 from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, library_rule, rule, sample
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import broadcast_shapes
 
 
 def _sum_of_products(factors: Sequence[Any], axes: Any, dtype: DType) -> Any:
@@ -45,7 +44,7 @@ def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
     if not a.ndim or not b.ndim:
         raise ValueError("matmul: Input operand does not have enough dimensions")
     _require_match("matmul", a, b, -min(b.ndim, 2))
-    batch = [stand_in(current(), n) for n in broadcast_shapes(current(), a._shape[:-2], b._shape[:-2])]
+    batch = [stand_in(current(), n) for n in current().broadcast_shapes(a._shape[:-2], b._shape[:-2])]
     shape = [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())]
     return deliver(_contracted(np.matmul, a, b, shape), out and out[0])
 

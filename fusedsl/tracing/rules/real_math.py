@@ -10,7 +10,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT32, INT32, DType
 from fusedsl.graph.primitives import ELEMENTWISE, FLOATS
-from fusedsl.tracing.terms import Term
+from fusedsl.graph.terms import Term
 
 Formula = Callable[..., Any]  # from terms to a term, or to a tuple of them
 
@@ -28,7 +28,7 @@ def _same(x: Term) -> Term:
 
 
 def _always(answer: bool) -> Formula:
-    return lambda x: Term.number(x.session, answer, BOOL)
+    return lambda x: Term.number(x.builder, answer, BOOL)
 
 
 _ANY_NUMBER: dict[str, Formula] = {

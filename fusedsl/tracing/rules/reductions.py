@@ -10,12 +10,12 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT64, INT64, DType, is_float, part_of, widened
 from fusedsl.graph.primitives import FOLDS, IDENTITIES
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import along, as_order
-from fusedsl.tracing.arrays import as_array, fresh, read, stretched, term_of
-from fusedsl.tracing.numbers import compute, is_number
+from fusedsl.tracing.arrays import as_array, fresh, read, term_of, user_number
+from fusedsl.tracing.numbers import compute, is_number, named
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, rule
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -49,7 +49,7 @@ class Reducing:
         if where is not True:
             if as_array(where).dtype != BOOL or np.ndim(where) > rank:
                 raise NotFusable("its `where` is not boolean, or has too many axes")
-            self.mask = stretched(read(as_array(where)), self.array._shape)
+            self.mask = read(as_array(where)).stretched(self.array._shape)
 
     def fold(self, op: str, term: Term, filler: Any = 0) -> Term:
         """`filler` stands in for the elements that `where=` leaves out."""
@@ -57,11 +57,7 @@ class Reducing:
             if op != "sum":
                 raise NotFusable("of the reductions, only sums take complex numbers")
             return self.fold(op, term.real).plus_imaginary(self.fold(op, term.imag))
-        if self.mask is not None:
-            term = self.mask.where(term, filler)
-        shape = tuple(self.array._shape[axis] for axis in self.kept)
-        dtype = INT64 if op.startswith("arg") else term.dtype
-        return Term(term.session, term.session.node(op, [term.node], shape, dtype, self.axes))
+        return (term if self.mask is None else self.mask.where(term, filler)).reduced(op, self.axes)
 
     def count(self, dtype: DType, ddof: Any = 0) -> Term:
         """The number of elements in each result, less `ddof` but not below zero."""
@@ -69,7 +65,7 @@ class Reducing:
             count = (
                 self.length if type(ddof) is int and not ddof else compute(_at_least_zero, self.length - ddof)
             )
-            return Term.number(self.array._session, count, dtype, from_user=True)
+            return user_number(named(count, "count"), dtype)
         total = (
             self.count(dtype) if self.mask is None else self.fold("sum", self.mask.cast(INT64)).cast(dtype)
         )
@@ -78,8 +74,7 @@ class Reducing:
     def restored(self, term: Term) -> Term:
         """With the reduced axes back, each of length 1."""
         shape = tuple(n if axis in self.kept else 1 for axis, n in enumerate(self.array._shape))
-        node = term.session.node("view", [term.node], shape, term.dtype, tuple(map(along, self.kept)))
-        return Term(term.session, node)
+        return term.moved("view", shape, tuple(map(along, self.kept)))
 
     def result(self, term: Term, out: Any) -> Any:
         order = self.array._order
@@ -128,7 +123,7 @@ def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     if result_type == BOOL:
         op = _ON_BOOLEANS.get(op, op)
     if start is not None and over.length == 0:
-        total = stretched(start, tuple(over.array._shape[axis] for axis in over.kept))
+        total = start.stretched(tuple(over.array._shape[axis] for axis in over.kept))
     else:
         total = over.fold(op, read(over.array).cast(result_type).cast(widened(result_type)), filler)
         if start is not None:

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, INT64
-from fusedsl.tracing.arrays import as_array, fresh, read, stretched
+from fusedsl.graph.terms import Term
+from fusedsl.tracing.arrays import as_array, fresh, read
 from fusedsl.tracing.numbers import compute, force
 from fusedsl.tracing.rules.indexing import gather
 from fusedsl.tracing.rules.table import fusable, rule
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 
 def _count_before(table: Any, keys: Any, *, ties: bool) -> Any:
     """How many entries come before each key, where NaN comes last. Both have one type."""
     (length,) = table.shape
-    count = fresh(stretched(Term.number(keys._session, 0, INT64), keys._shape))
+    count = fresh(Term.number(keys._session, 0, INT64).stretched(keys._shape))
     for bit in reversed(range(force(compute(int.bit_length, length)))):
         probe = np.minimum(count + (1 << bit), length)
         entry = gather(table, [read(probe - 1)])

@@ -14,7 +14,6 @@ from fusedsl.runtime.arrays import needs_staging
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import (
     as_array,
-    broadcast_map,
     current,
     extended,
     fresh,
@@ -40,7 +39,6 @@ from fusedsl.tracing.rules.table import (
 from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.storage import ViewStep
-from fusedsl.tracing.terms import broadcast_shapes
 
 RULES[np.shape] = lambda a: as_array(a).shape
 RULES[np.ndim] = lambda a: as_array(a).ndim
@@ -182,7 +180,7 @@ _register_atleast(np.atleast_3d, {0: (None, None, None), 1: (None, ..., None), 2
 @rule(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     source, extents = as_array(array), shape_of(shape)
-    index_map = broadcast_map(source._shape, extents) if source.ndim <= len(extents) else None
+    index_map = current().broadcast_map(source._shape, extents) if source.ndim <= len(extents) else None
     if index_map is None:
         own, wanted = current().facts.peek_all(source._shape), current().facts.peek_all(extents)
         raise ValueError(f"operands could not be broadcast together with shapes {own} and requested {wanted}")
@@ -192,7 +190,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
 @rule(np.broadcast_arrays)
 def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     arrays = [as_array(arg) for arg in args]
-    shape = [stand_in(current(), n) for n in broadcast_shapes(current(), *(array._shape for array in arrays))]
+    shape = [stand_in(current(), n) for n in current().broadcast_shapes(*(array._shape for array in arrays))]
     return tuple(array if list(array.shape) == shape else broadcast_to(array, shape) for array in arrays)
 
 

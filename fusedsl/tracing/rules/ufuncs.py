@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, DType, is_float, widened
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
 from fusedsl.tracing.arrays import (
     as_array,
@@ -18,7 +19,6 @@ from fusedsl.tracing.arrays import (
     fresh,
     read,
     require_writeable,
-    stretched,
     term_of,
     write,
 )
@@ -27,7 +27,6 @@ from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import complex_math, library, real_math
 from fusedsl.tracing.rules.table import fusable, is_contiguous
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term, broadcast_shapes
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _BY_KIND = {"b": real_math.BOOLEAN, "i": real_math.INTEGER, "u": real_math.INTEGER, "c": complex_math.COMPLEX}
@@ -71,7 +70,7 @@ def call_ufunc(
     mask = None if where is True else _mask(where)
     types = _loop_types(ufunc, operands, outs, dtype, casting)
     arrays: list[Any] = [each for each in (*operands, *outs, mask) if is_proxy(each)]
-    shape = broadcast_shapes(session, *(each._shape for each in arrays)) if arrays else ()
+    shape = session.broadcast_shapes(*(each._shape for each in arrays)) if arrays else ()
     for each in outs:
         if each is not None:
             require_writeable(each)
@@ -83,15 +82,15 @@ def call_ufunc(
                 )
     if ufunc is np.power and types[1].kind == "i" and (mask is not None or session.facts.is_empty(shape)):
         # Only the exponents that are used may raise for being negative.
-        used = stretched(Term.number(session, True, BOOL) if mask is None else read(mask), shape)
+        used = (Term.number(session, True, BOOL) if mask is None else read(mask)).stretched(shape)
         operands[1] = fresh(used.where(term_of(operands[1], types[1]), 0))
     terms = _evaluate(ufunc, operands, types[: ufunc.nin])
     terms = [term.cast(kind) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
     if session.executor.keeps_calls and out is not None and mask is None and dtype is None:
-        own = broadcast_shapes(session, (), *(each._shape for each in operands if is_proxy(each)))
-        terms = [stretched(term, own) for term in terms]  # `out` may be larger
+        own = session.broadcast_shapes((), *(each._shape for each in operands if is_proxy(each)))
+        terms = [term.stretched(own) for term in terms]  # `out` may be larger
         library.allow_fallback(ufunc, operands, terms)
-    terms = [stretched(term, shape) for term in terms]
+    terms = [term.stretched(shape) for term in terms]
     chosen = None if mask is None else read(mask)
     results = []
     for term, target in zip(terms, outs, strict=True):

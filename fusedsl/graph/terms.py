@@ -1,4 +1,4 @@
-"""Builds elementwise primitives with ordinary operators. All operands of one have the same type."""
+"""Writes formulas in primitives with ordinary operators. All operands of one have the same type."""
 
 from __future__ import annotations
 
@@ -8,29 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
 from fusedsl.graph.node import Node
 from fusedsl.graph.primitives import COMPARISONS
 from fusedsl.graph.symbolic import Expr, Shape, call
-from fusedsl.support.keys import exact_key
-from fusedsl.tracing.numbers import peek, symbolic
-from fusedsl.tracing.session import Session
-
-
-def broadcast_shapes(session: Session, *shapes: Shape) -> Shape:
-    facts = session.facts
-    result = list(shapes[max(range(len(shapes)), key=lambda at: len(shapes[at]))])
-    for shape in shapes:
-        for axis, extent in enumerate(shape, len(result) - len(shape)):
-            own = result[axis]
-            if extent is own or extent == 1:
-                continue
-            if own == 1 or not (facts.equal(own, extent) or facts.equal(extent, 1)):
-                if not facts.equal(own, 1):
-                    shown = " ".join(str(facts.peek_all(each)).replace(" ", "") for each in shapes)
-                    raise ValueError(f"operands could not be broadcast together with shapes {shown}")
-                result[axis] = extent
-    return tuple(result)
 
 
 def _convert(kind: Any, number: Any, part: int | None) -> Any:
@@ -49,39 +31,66 @@ def _rounds_once(source: DType, bfloat16: DType) -> bool:
 
 
 class Term:
-    __slots__ = ("node", "session")
+    __slots__ = ("builder", "node")
 
-    def __init__(self, session: Session, node: Node) -> None:
-        self.session, self.node = session, node
+    def __init__(self, builder: Builder, node: Node) -> None:
+        self.builder, self.node = builder, node
 
     @classmethod
-    def number(cls, session: Session, number: Any, dtype: DType, *, from_user: bool = False) -> Term:
-        """A user's literal becomes a parameter once its place in the code has seen two values."""
-        expr = symbolic(number)
-        if from_user and type(expr) is not Expr and (_varies(session, expr) or _is_negative_nan(expr)):
-            expr = session.new_input(expr)
-        real = part_of(dtype)
+    def number(cls, builder: Builder, number: Any, dtype: DType) -> Term:
+        """A constant, or a parameter if the number is symbolic."""
+        expr, real, names = builder.unwrap(number), part_of(dtype), builder.graph.names
         parts = []
         for part in (0, 1) if dtype.kind == "c" else (None,):
-            value = _convert(dtype.type, peek(number), part)
+            value = _convert(dtype.type, builder.facts.peek(expr), part)
             if type(expr) is Expr:
-                parts.append(session.node("scalar", (), (), real, call(_convert, dtype.type, expr, part)))
+                converted = call(_convert, dtype.type, expr, part)
+                if name := names.get(expr):
+                    names[converted] = name
+                parts.append(builder.node("scalar", (), (), real, converted))
             else:
-                parts.append(session.node("constant", (), (), real, repr(np.asarray(value).item())))
-        return cls(session, session.node("complex", parts, (), dtype) if len(parts) > 1 else parts[0])
+                parts.append(builder.node("constant", (), (), real, repr(np.asarray(value).item())))
+        return cls(builder, builder.node("complex", parts, (), dtype) if len(parts) > 1 else parts[0])
 
     @property
     def dtype(self) -> DType:
         return self.node.dtype
 
     def like(self, other: Any) -> Term:
-        return other if isinstance(other, Term) else Term.number(self.session, other, self.dtype)
+        return other if isinstance(other, Term) else Term.number(self.builder, other, self.dtype)
 
     def apply(self, op: str, *others: Any, dtype: DType | None = None, attr: Any = None) -> Term:
         nodes = [self.node, *(self.like(other).node for other in others)]
-        shape = broadcast_shapes(self.session, *(node.shape for node in nodes))
+        shape = self.builder.broadcast_shapes(*(node.shape for node in nodes))
         result = BOOL if op in COMPARISONS else self.dtype if dtype is None else dtype
-        return Term(self.session, self.session.node(op, nodes, shape, result, attr))
+        return Term(self.builder, self.builder.node(op, nodes, shape, result, attr))
+
+    def moved(self, op: str, shape: Shape, attr: Any = None) -> Term:
+        """A "view" or a "reshape" of this term."""
+        return Term(self.builder, self.builder.node(op, [self.node], shape, self.dtype, attr))
+
+    def stretched(self, shape: Shape) -> Term:
+        """Broadcast to `shape`, which it must fit."""
+        node, builder = self.node, self.builder
+        if node.shape == shape:
+            return self
+        index_map = builder.broadcast_map(node.shape, shape)
+        if index_map is None:
+            own, wanted = builder.facts.peek_all(node.shape), builder.facts.peek_all(shape)
+            raise ValueError(f"could not broadcast input array from shape {own} into shape {wanted}")
+        device = node.device if node.shape or node.device != "cpu" else None  # a host scalar goes by value
+        return Term(builder, builder.graph.add("view", (node,), shape, node.dtype, index_map, device))
+
+    def reduced(self, op: str, axes: tuple[int, ...]) -> Term:
+        shape = tuple(extent for axis, extent in enumerate(self.node.shape) if axis not in axes)
+        dtype = INT64 if op.startswith("arg") else self.dtype
+        return Term(self.builder, self.builder.node(op, [self.node], shape, dtype, axes))
+
+    def placed(self, device: str) -> Term:
+        node = self.node
+        return Term(
+            self.builder, self.builder.graph.add("copy", (node,), node.shape, node.dtype, "placed", device)
+        )
 
     def where(self, yes: Any, no: Any) -> Term:
         """`yes` where this term holds, and `no` elsewhere. One of them must be a term."""
@@ -95,10 +104,10 @@ class Term:
         """This term, in a call that raises if `failed` holds anywhere."""
         if self.dtype.kind == "c":
             return self.real.checked(failed, error, message).plus_imaginary(self.imag)
-        operation = self.session.graph.recording
+        operation = self.builder.graph.recording
         where = f" ({operation.name} at {operation.location})" if operation else ""
         result = self.apply("checked", failed, attr=(error, message + where))
-        self.session.checks.append(result.node)
+        self.builder.checks.append(result.node)
         return result
 
     def cast(self, dtype: DType) -> Term:
@@ -140,7 +149,7 @@ class Term:
         if node.dtype.kind != "c":
             return self.like(0) if part else self
         if node.op == "complex" and node.args[part].shape == node.shape:
-            return Term(self.session, node.args[part])
+            return Term(self.builder, node.args[part])
         return self.apply("part", dtype=part_of(node.dtype), attr=part)
 
     @property
@@ -216,18 +225,3 @@ class Term:
 
     def __invert__(self) -> Term:
         return self.apply("invert")
-
-
-def _is_negative_nan(literal: Any) -> bool:
-    """A constant's text would lose the sign, which `copysign` can see."""
-    return bool(literal != literal and math.copysign(1, literal.real) < 0)
-
-
-def _varies(session: Session, literal: Any) -> bool:
-    if session.site is None:
-        return False
-    session.literal_count += 1
-    place, seen, key = (session.site, session.literal_count), session.executor.literals, exact_key(literal)
-    if seen.setdefault(place, key) != key:
-        seen[place] = None
-    return seen[place] is None
