@@ -10,7 +10,7 @@ from fusedsl.backends import backend_for
 from fusedsl.backends.library import run_library_step
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
-from fusedsl.graph.symbolic import Expr, in_order
+from fusedsl.graph.symbolic import Expr, mark_dependents
 from fusedsl.runtime.launching import Allocation
 from fusedsl.schedule.fusion.steps import (
     KernelStep,
@@ -71,12 +71,8 @@ class RunnerSource:
     def _number(self, number: Any) -> str:
         if type(number) is not Expr:
             return self._source.refer(number)
-        varying = self._varying
-        for expr in in_order([number], varying):
-            is_number = expr.op == "given" and expr.attr not in self.program.arrays
-            follows = any(type(arg) is Expr and varying[arg] for arg in expr.args)
-            varying[expr] = is_number or follows or expr.op is element_of
-        if varying[number]:
+        mark_dependents([number], lambda e: self.program.is_number(e) or e.op is element_of, self._varying)
+        if self._varying[number]:
             return self._source.number(number)
         return self.fixed.setdefault(number, f"fixed{len(self.fixed)}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.backends import backend_for
@@ -12,7 +12,6 @@ from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
-from fusedsl.graph.symbolic import Expr, in_order
 from fusedsl.runtime.arrays import alignment_of
 from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
 from fusedsl.schedule.fusion.controls import Controls
@@ -75,7 +74,7 @@ class Template:
         source.line(f"return [{', '.join(sizes)}], {source.numbers(self._runner.fixed)}")
         self._measure = source.build()
         # A plan is made for the values of these inputs. The other numbers may change from call to call.
-        self.steering = _numbers_among(source.expressions, program)
+        self.steering = tuple(expr.attr for expr in source.expressions if program.is_number(expr))
 
     def sized(
         self, given: Sequence[Any], first: int, overrides: Mapping[int, Any], arch: str | None
@@ -142,7 +141,3 @@ def _sizes(step: KernelStep, source: Source) -> str:
         f"({source.numbers(m.shape)}, {source.numbers(m.strides)}), " for m in memories_made(step)
     )
     return f"({source.numbers(nest.extents)}, ({accesses}), {source.numbers(nest.displacements)}, ({fresh}))"
-
-
-def _numbers_among(expressions: Iterable[Expr], program: Program) -> tuple[int, ...]:
-    return tuple(e.attr for e in in_order(expressions) if e.op == "given" and e.attr not in program.arrays)

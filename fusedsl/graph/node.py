@@ -75,6 +75,10 @@ class Graph:
     names: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of its numbers
     _numbered: dict[Hashable, Node] = field(default_factory=dict)
 
+    @property
+    def operations(self) -> list[Operation]:
+        return list(filter(None, dict.fromkeys(self.origins)))
+
     def add(
         self, op: str, args: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any, device: str | None
     ) -> Node:

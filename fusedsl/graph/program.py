@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Graph, LibraryCall, Node
-from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.symbolic import Expr, Shape
 from fusedsl.graph.views import Order
 from fusedsl.support.keys import exact_key
 from fusedsl.support.lazy import cached_property
@@ -46,6 +46,10 @@ class Program:
         """The numbers of the inputs that it changes."""
         return frozenset(slot for piece in self.pieces for slot, _ in piece.writes)
 
+    def is_number(self, expr: Expr) -> bool:
+        """Whether it is an input other than an array, whose value may differ under one plan."""
+        return expr.op == "given" and expr.attr not in self.arrays
+
     @cached_property
     def key(self) -> Hashable:
         """Equal for programs that can share a plan."""
@@ -61,9 +65,7 @@ class Program:
             for n in self.graph.nodes
         )
         origins = tuple(op and op.index - self.first_op for op in self.graph.origins)
-        operations = tuple(
-            (op.name, op.location, call_key(op.call)) for op in dict.fromkeys(self.graph.origins) if op
-        )
+        operations = tuple((op.name, op.location, call_key(op.call)) for op in self.graph.operations)
         pieces = tuple(
             (tuple((n.id, order) for n, order in piece.results), tuple((k, n.id) for k, n in piece.writes))
             for piece in self.pieces

@@ -165,3 +165,9 @@ def in_order(roots: Iterable[Any], known: Container[Expr] = ()) -> list[Expr]:
             found.add(expr)
             pending += expr.args
     return sorted(found, key=_serial)
+
+
+def mark_dependents(roots: Iterable[Any], is_source: Callable[[Expr], bool], marks: dict[Expr, bool]) -> None:
+    """Notes for each expression that `roots` need whether it is a source, or follows from one."""
+    for expr in in_order(roots, marks):
+        marks[expr] = is_source(expr) or any(type(arg) is Expr and marks[arg] for arg in expr.args)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fusedsl.graph.symbolic import Shape, Size
@@ -24,6 +24,19 @@ Order: TypeAlias = tuple[int, ...] | None
 
 def along(axis: int, start: Size = 0, step: Size = 1) -> Coordinate:
     return Coordinate(start, ((axis, step),))
+
+
+def is_whole(coordinate: Coordinate, extent: Size, shape: Shape) -> bool:
+    """Whether it runs over all of its axis, in step with one axis of the view."""
+    start, steps = coordinate
+    return start == 0 and len(steps) == 1 and steps[0][1] == 1 and shape[steps[0][0]] == extent
+
+
+def evaluated(index_map: IndexMap, value_of: Callable[[Size], int]) -> IndexMap:
+    return tuple(
+        Coordinate(value_of(start), tuple((axis, value_of(step)) for axis, step in steps))
+        for start, steps in index_map
+    )
 
 
 def compose(first: IndexMap, second: IndexMap) -> IndexMap:

@@ -6,12 +6,12 @@ import hashlib
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fusedsl.errors import warn_once
+from fusedsl.support.folders import user_folder
 
 MAX_BYTES = 512 << 20
 
@@ -28,10 +28,7 @@ _written_since_pruning: dict[Path, int] = {}
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("FUSEDSL_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "fusedsl")
+    return user_folder("FUSEDSL_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache", "~/Library/Caches")
 
 
 def read(key: str) -> bytes | None:

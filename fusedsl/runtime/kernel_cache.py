@@ -10,11 +10,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 from fusedsl.runtime import disk_cache
 from fusedsl.runtime.launching import CompileCounts
+from fusedsl.support.folders import PACKAGE
 from fusedsl.support.locks import fork_safe_lock
 
 MAX_KERNELS = 1024
@@ -80,6 +80,6 @@ def _read_or_build(
 @cache
 def _package_fingerprint() -> str:
     """Changes with any source file, so that none with a say in the generated code can be missed."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))]
     # A zipped or frozen package has none to read, and must not take another version's kernels for its own.
     return hashlib.sha256(b"".join(sources) or os.urandom(16)).hexdigest()

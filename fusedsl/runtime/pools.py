@@ -5,7 +5,7 @@ from fusedsl.runtime.cuda import pool as device_pool
 
 def empty_pools() -> None:
     """Give back the host and device memory that is pooled and not in use."""
-    from fusedsl.runtime.cpu import pool as host_pool  # It imports LLVM.
+    from fusedsl.runtime.cpu import native  # It imports LLVM.
 
-    host_pool.empty_pool()
+    native.empty_pool()
     device_pool.empty_pool()

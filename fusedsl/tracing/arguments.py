@@ -17,7 +17,10 @@ from fusedsl.support.trees import Structure, flatten, is_container
 from fusedsl.tracing import purity
 from fusedsl.tracing.lists import is_long_list
 from fusedsl.tracing.numbers import is_number
+from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.sites import identifier
+
+_STAND_INS = Proxy.__module__.rpartition(".")[0]  # the package that defines them all
 
 
 def is_symbolic(leaf: Any) -> bool:
@@ -47,7 +50,7 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
             return array, (signature_of(array), list)
         if is_container(kind):
             return leaf, None
-        if kind.__module__.startswith("fusedsl.tracing"):  # a stand-in, from a trace that this call joins
+        if kind.__module__.startswith(_STAND_INS):  # a stand-in, from a trace that this call joins
             return leaf, kind
         if leaf is None or is_symbolic(leaf):
             return leaf, kind

@@ -15,6 +15,8 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from fusedsl.tracing.cut import cut
+
 NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
 _VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_)
 _SINGLETONS = (None, ..., NotImplemented, NO_VALUE, np.s_, np.index_exp, np.r_, np.c_, np.mgrid, np.ogrid)
@@ -127,7 +129,7 @@ def is_constant(value: Any) -> bool:
         return value in _PURE_BUILTINS
     if module.partition(".")[0] == "numpy":
         return not module.startswith(("numpy.random", "numpy.testing")) and not name.startswith(_IMPURE_NUMPY)
-    return module in _PURE_MODULES or module == "fusedsl.tracing.cut"
+    return module in _PURE_MODULES or value is cut
 
 
 def is_library(module: Any) -> bool:

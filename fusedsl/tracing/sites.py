@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LIBRARIES = tuple(
-    folder + os.sep for folder in (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
-)
+from fusedsl.support.folders import PACKAGE
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, os.path.dirname(np.__file__)))
 
 
 class Site(NamedTuple):

@@ -12,7 +12,7 @@ from fusedsl.backends import backend_for
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Shape
-from fusedsl.graph.views import Coordinate, Order, mapped_strides, reshaped_strides
+from fusedsl.graph.views import Order, evaluated, mapped_strides, reshaped_strides
 from fusedsl.runtime.deferred import Deferred
 
 
@@ -41,11 +41,7 @@ class ViewStep(NamedTuple):
     dtype: DType
 
     def evaluated(self, value_of: Callable[[Any], Any]) -> ViewStep:
-        attr = self.attr
-        if self.op == "view":
-            attr = tuple(
-                Coordinate(value_of(a), tuple((i, value_of(b)) for i, b in steps)) for a, steps in attr
-            )
+        attr = evaluated(self.attr, value_of) if self.op == "view" else self.attr
         return ViewStep(self.op, attr, tuple(map(value_of, self.shape)), self.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source
-from fusedsl.graph.symbolic import Expr, in_order
+from fusedsl.graph.symbolic import Expr, mark_dependents
 from fusedsl.runtime.arrays import ARRAY_TYPES, is_writeable, may_overlap, overlapping_pairs
 from fusedsl.runtime.kinds import ResultKinds, note_writes
 from fusedsl.tracing.outputs import Maker, Outputs
@@ -47,19 +47,12 @@ def keep(
     arrays = [slot for slot in [*range(len(leaves)), *watcher.captured] if type(inputs[slot]) in ARRAY_TYPES]
     _guard_overlaps(watcher, arrays, set(arrays) if watcher.compares_identity else set(program.written))
     guards = session.facts.guards
-    varies: set[Expr] = set()  # from one call to the next, under one plan's key
-    for expr in in_order(guards):
-        is_number = expr.op == "given" and expr.attr not in program.arrays
-        if (
-            is_number
-            or expr.op is is_writeable
-            or any(type(arg) is Expr and arg in varies for arg in expr.args)
-        ):
-            varies.add(expr)
+    varies: dict[Expr, bool] = {}  # from one call to the next, under one plan's key
+    mark_dependents(guards, lambda expr: program.is_number(expr) or expr.op is is_writeable, varies)
     sizes = Source("given")
-    sizes.require({expr: value for expr, value in guards.items() if expr not in varies})
+    sizes.require({expr: value for expr, value in guards.items() if not varies[expr]})
     sizes.line("return True")
-    source.require({expr: value for expr, value in guards.items() if expr in varies}, otherwise=SIZES_CHANGED)
+    source.require({expr: value for expr, value in guards.items() if varies[expr]}, otherwise=SIZES_CHANGED)
     make = _noting_writes(outputs.make, [outputs.original(storage) for storage in session.changed])
     admit, fits = watcher.build(), sizes.build()
     return Trace(program, admit, fits, guards, make, names, kinds, outputs.has_captured_array)

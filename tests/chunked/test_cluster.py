@@ -50,9 +50,9 @@ def test_workers_stream_the_data_and_compile_each_kernel_once(client):
 
     def report():
         from fusedsl.runtime import kernel_cache
-        from fusedsl.runtime.cpu import limits, pool
+        from fusedsl.runtime.cpu import limits, native
 
-        return kernel_cache.log_for_test, limits.thread_count(), pool.idle_bytes()
+        return kernel_cache.log_for_test, limits.thread_count(), native.idle_bytes()
 
     def rows(numbers):
         return ((numbers[:, None] % 7 + 1) * np.linspace(1, 2, COLUMNS)).astype(np.float32)

@@ -8,7 +8,7 @@ import pytest
 
 from fusedsl.backends import backend_for
 from fusedsl.codegen.cpu.support.entry import POOLED_BYTES
-from fusedsl.runtime.cpu import native, pool
+from fusedsl.runtime.cpu import native
 from fusedsl.runtime.launching import Allocation
 
 MEGABYTE = 1 << 20
@@ -21,7 +21,7 @@ def empty(size, zeroed=False):
 @pytest.fixture(autouse=True)
 def start_with_an_empty_pool():
     gc.collect()
-    pool.empty_pool()
+    native.empty_pool()
 
 
 @pytest.mark.parametrize("rows", [0, 3, 100_000])
@@ -36,16 +36,16 @@ def test_a_dead_array_is_reused_and_zeroed_on_request():
     address = first.ctypes.data
     first.fill(7)
     del first
-    assert pool.idle_bytes() == MEGABYTE
+    assert native.idle_bytes() == MEGABYTE
     second = empty(MEGABYTE - 100, zeroed=True)
     assert second.ctypes.data == address and address % 4096 == 0 and not second.any()
-    assert pool.idle_bytes() == 0
+    assert native.idle_bytes() == 0
 
 
 @pytest.mark.parametrize("hold", [lambda a: a[5:][::2], memoryview, lambda a: a.flat, np.from_dlpack])
 def test_memory_is_not_reused_while_anything_refers_to_it(hold):
     holder = hold(empty(MEGABYTE, zeroed=True))
-    pool.empty_pool()
+    native.empty_pool()
     empty(MEGABYTE).fill(1)
     assert not np.asarray(holder).any()
 
@@ -53,7 +53,7 @@ def test_memory_is_not_reused_while_anything_refers_to_it(hold):
 def test_a_much_larger_block_is_not_handed_out():
     empty(8 * MEGABYTE)
     small = empty(MEGABYTE)
-    assert small.size and pool.idle_bytes() == 8 * MEGABYTE
+    assert small.size and native.idle_bytes() == 8 * MEGABYTE
 
 
 def test_a_pooled_array_resizes_and_pickles():
@@ -69,16 +69,16 @@ def test_the_pool_is_bounded_in_bytes_and_in_blocks():
     runtime = native.runtime()
     blocks = [empty(POOLED_BYTES) for _ in range(200)]
     blocks.clear()
-    assert 0 < pool.idle_bytes() <= 64 * POOLED_BYTES
+    assert 0 < native.idle_bytes() <= 64 * POOLED_BYTES
     runtime.limit_pool(10 * MEGABYTE)
     try:
         for megabytes in [*range(1, 15), 4, 4]:
             empty(megabytes * MEGABYTE)
-            assert 0 < pool.idle_bytes() <= 10 * MEGABYTE
+            assert 0 < native.idle_bytes() <= 10 * MEGABYTE
     finally:
         runtime.limit_pool(native.default_pool_limit())
-    pool.empty_pool()
-    assert pool.idle_bytes() == 0
+    native.empty_pool()
+    assert native.idle_bytes() == 0
 
 
 def test_numpy_keeps_its_own_allocator():

@@ -9,6 +9,7 @@ from fusedsl.codegen.combiners import combiner_for
 from fusedsl.codegen.cpu.arithmetic import Arithmetic
 from fusedsl.codegen.cpu.vectors import Vector
 from fusedsl.graph.primitives import FLOATS
+from fusedsl.schedule.cpu.program import total_dtypes
 from fusedsl.schedule.loops.nest import Body
 
 State = tuple[Vector, ...]
@@ -21,7 +22,7 @@ class Accumulator:
 
     def __init__(self, emit: Arithmetic, body: Body, at: int) -> None:
         self.emit, self.dtype = emit, body.values[at].dtype
-        self.combiner = combiner_for(emit, body, at)
+        self.combiner, self.total_dtypes = combiner_for(emit, body, at), total_dtypes(body, at)
 
     def open(self) -> State:
         """The state of an empty block."""
@@ -64,16 +65,20 @@ class OrderedExtremum(Accumulator):
         return tuple(do("where", holds, held, taken) for held, taken in zip(state, operands, strict=True))
 
 
-class SingleSum(Accumulator):
-    """A float32 sum, whose total is a float64."""
+class Blocked(Accumulator):
+    """A fold of floats, whose total has fields of its own, all float64."""
 
     needs_blocks = True
 
+    def start(self) -> State:
+        return tuple(self.emit.constant(0, dtype) for dtype in self.total_dtypes)
+
+
+class SingleSum(Blocked):
+    """A float32 sum, whose total is a float64."""
+
     def close(self, state: State, total: State, count: Vector) -> State:
         return (self.emit.cast(state[0], "float64"),)
-
-    def start(self) -> State:
-        return (self.emit.constant(0, "float64"),)
 
     def merge(self, left: State, right: State) -> State:
         return (self.emit.do("add", left[0], right[0]),)
@@ -82,16 +87,11 @@ class SingleSum(Accumulator):
         return self.emit.cast(total[0], "float32")
 
 
-class DoubleSum(Accumulator):
+class DoubleSum(Blocked):
     """A float64 sum, whose total carries its rounding error."""
-
-    needs_blocks = True
 
     def close(self, state: State, total: State, count: Vector) -> State:
         return state[0], self.emit.constant(0, "float64")
-
-    def start(self) -> State:
-        return (self.emit.constant(0, "float64"),) * 2
 
     def merge(self, left: State, right: State) -> State:
         return _add_compensated(self.emit, left, right)
@@ -100,15 +100,13 @@ class DoubleSum(Accumulator):
         return _round_compensated(self.emit, total)
 
 
-class Variance(Accumulator):
+class Variance(Blocked):
     """A block sums the deviations from a pivot, and their squares; Chan's formula merges the totals.
 
     The pivot is the mean of all earlier blocks, or for the first block its own mean, from a pass of
     its own. What the correction then cancels is no larger than the variance gathered so far.
     This is the float32 form, whose total is (count, mean, squared deviations) in float64.
     """
-
-    needs_blocks = True
 
     def open(self) -> State:
         return (self.emit.constant(0, self.dtype),) * 2
@@ -132,9 +130,6 @@ class Variance(Accumulator):
     def close(self, state: State, total: State, count: Vector) -> State:
         shift, squares = self._recentre(state, count)
         return count, self.emit.do("add", self.emit.cast(self.pivot(total), "float64"), shift), squares
-
-    def start(self) -> State:
-        return (self.emit.constant(0, "float64"),) * 3
 
     def merge(self, left: State, right: State) -> State:
         do = self.emit.do
@@ -176,9 +171,6 @@ class DoubleVariance(Variance):
 
     def close(self, state: State, total: State, count: Vector) -> State:
         return count, self.pivot(total), *self._recentre(state, count), self.emit.constant(0, "float64")
-
-    def start(self) -> State:
-        return (self.emit.constant(0, "float64"),) * 5
 
     def merge(self, left: State, right: State) -> State:
         do = self.emit.do

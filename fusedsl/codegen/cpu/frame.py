@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import cast
 
 from llvmlite import ir
 
@@ -17,18 +17,6 @@ from fusedsl.schedule.cpu.program import Program
 from fusedsl.schedule.cpu.work import Work
 
 PHASE_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64, POINTER, POINTER])
-
-
-class ScratchArray(NamedTuple):
-    memory: Memory
-    pointer: ir.Value
-    dtype: str
-
-    def load(self, at: Size, lanes: int) -> Vector:
-        return self.memory.load(self.memory.advance(self.pointer, self.dtype, at), self.dtype, lanes)
-
-    def store(self, at: Size, lanes: int, vector: Vector) -> None:
-        self.memory.store(self.memory.advance(self.pointer, self.dtype, at), vector, lanes)
 
 
 class Frame:
@@ -62,12 +50,11 @@ class Frame:
         # The same record, with run-time numbers in its fields.
         self.work = Work._make(cast(int, self._read_size(field)) for field in Work._fields)
 
-        self._arrays: dict[tuple[str, int], list[ScratchArray]] = {}
+        self._arrays: dict[tuple[str, int], list[tuple[ir.Value, str]]] = {}  # each field's address and type
         for array in program.arrays:
             base, offset = shared if program.is_shared(array) else private, self._read(I64, "offset")
             pointer = self.function.builder.gep(base, [offset], source_etype=I8, name=array.role)
-            fields = self._arrays.setdefault((array.role, array.at), [])
-            fields.append(ScratchArray(self.memory, pointer, array.dtype))
+            self._arrays.setdefault((array.role, array.at), []).append((pointer, array.dtype))
 
         self.accumulators = {
             at: accumulator_for(self.emit, body, at, at in program.ordered_extrema)
@@ -75,11 +62,14 @@ class Frame:
         }
 
     def load_fields(self, role: str, at: int, entry: Size, lanes: int) -> tuple[Vector, ...]:
-        return tuple(array.load(entry, lanes) for array in self._arrays[role, at])
+        memory, arrays = self.memory, self._arrays[role, at]
+        return tuple(
+            memory.load(memory.advance(start, dtype, entry), dtype, lanes) for start, dtype in arrays
+        )
 
     def store_fields(self, role: str, at: int, entry: Size, lanes: int, fields: tuple[Vector, ...]) -> None:
-        for array, field in zip(self._arrays[role, at], fields, strict=True):
-            array.store(entry, lanes, field)
+        for (start, dtype), field in zip(self._arrays[role, at], fields, strict=True):
+            self.memory.store(self.memory.advance(start, dtype, entry), field, lanes)
 
     def _read(self, kind: ir.Type, name: str) -> ir.Value:
         builder = self.function.builder

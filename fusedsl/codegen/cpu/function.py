@@ -54,11 +54,21 @@ def raw(size: Size) -> ir.Value:
     return size.value if isinstance(size, Index) else ir.Constant(I64, size)
 
 
+def call(
+    builder: ir.IRBuilder, name: str, result: ir.Type, args: Sequence[ir.Value], *attributes: str
+) -> ir.Value:
+    """Calls an intrinsic or a library's function, which its first use declares."""
+    callee = builder.module.globals.get(name)
+    if callee is None:
+        callee = ir.Function(builder.module, ir.FunctionType(result, [arg.type for arg in args]), name)
+        callee.attributes.update(attributes)
+    return builder.call(callee, args)
+
+
 class Function:
     """A function under construction. Its variables are stack slots, which LLVM turns into registers."""
 
     def __init__(self, function: ir.Function) -> None:
-        self.module = function.module
         self._slots = ir.IRBuilder(function.append_basic_block("entry"))
         self.builder = ir.IRBuilder(function.append_basic_block("start"))
         self._slots.position_before(self._slots.branch(self.builder.block))
@@ -75,10 +85,7 @@ class Function:
         return Counter(self, initial)
 
     def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-        callee = self.module.globals.get(name)
-        if callee is None:
-            callee = ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in args]), name)
-        return self.builder.call(callee, args)
+        return call(self.builder, name, result, args)
 
     def compare(self, left: Size, relation: str, right: Size) -> ir.Value:
         return self.builder.icmp_signed(relation, raw(left), raw(right))

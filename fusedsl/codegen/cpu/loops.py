@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fusedsl.codegen.cpu.frame import Frame
-from fusedsl.codegen.cpu.function import Index, Size, raw
+from fusedsl.codegen.cpu.function import Counter, Index, Size, raw
 from fusedsl.codegen.cpu.scope import Scope
 from fusedsl.codegen.cpu.vectors import Vector
 from fusedsl.graph.primitives import ITEMSIZE
@@ -17,16 +17,19 @@ LaneVisitor = Callable[[Size, int, Vector | None], None]
 Visitor = Callable[[Sequence[Scope]], None]
 
 
+def _run_wide(frame: Frame, at: Counter, count: Size, visit: LaneVisitor) -> None:
+    function, lanes = frame.function, frame.program.wide_lanes
+    with function.repeat_while(lambda: function.compare(at.get(), "<=", count - lanes), "wide"):
+        visit(at.get(), lanes, None)
+        at.set(at.get() + lanes)
+
+
 def run_lanes(frame: Frame, count: Size, visit: LaneVisitor, masked_only: bool = False) -> None:
     """Wide vectors while they fit, and masked single registers for the rest."""
     function, program = frame.function, frame.program
     at = function.counter(0)
     if not masked_only and not program.masked_only:
-        with function.repeat_while(
-            lambda: function.compare(at.get(), "<=", count - program.wide_lanes), "wide"
-        ):
-            visit(at.get(), program.wide_lanes, None)
-            at.set(at.get() + program.wide_lanes)
+        _run_wide(frame, at, count, visit)
     with function.repeat_while(lambda: function.compare(at.get(), "<", count), "tail"):
         active = function.least(count - at.get(), program.lanes)
         visit(at.get(), program.lanes, frame.emit.first_lanes(active, program.lanes))
@@ -47,14 +50,8 @@ def run_aligned_lanes(line: Scope, first: Size, count: Size, visit: LaneVisitor)
         misaligned = address(lead) & (alignment - 1)
         for access, own_alignment in list(streamed.items())[1:]:
             misaligned |= address(access) & (own_alignment - 1)
-        with (
-            function.when(function.compare(misaligned, "==", 0)),
-            function.repeat_while(
-                lambda: function.compare(at.get(), "<=", count - program.wide_lanes), "wide"
-            ),
-        ):
-            visit(at.get(), program.wide_lanes, None)
-            at.set(at.get() + program.wide_lanes)
+        with function.when(function.compare(misaligned, "==", 0)):
+            _run_wide(frame, at, count, visit)
         with function.when(function.compare(at.get(), "<", count)):
             itemsize = ITEMSIZE[line.dtype(lead)]
             to_boundary = (alignment + itemsize - 1 - (address(lead) & (alignment - 1))) // itemsize

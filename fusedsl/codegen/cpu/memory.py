@@ -141,7 +141,7 @@ class Memory:
         """A store that passes the caches by, and so need not read the line first."""
         vector = self.emit.broadcast(self.emit.cast(vector, _stored(vector.dtype)), lanes)
         store = self.builder.store(vector.value, pointer, align=alignment)
-        store.set_metadata("nontemporal", self.function.module.add_metadata([I32(1)]))
+        store.set_metadata("nontemporal", self.function.builder.module.add_metadata([I32(1)]))
 
     def fence(self) -> None:
         """Makes streamed stores visible to other threads."""

@@ -11,7 +11,6 @@ import hashlib
 import json
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from fusedsl.backends.interface import Schedule
 from fusedsl.driver.templates import Scheduled
 from fusedsl.driver.tuning.trials import Trial
 from fusedsl.errors import warn_once
+from fusedsl.support.folders import user_folder
 from fusedsl.support.rounding import next_power_of_two
 
 VERSION = 1
@@ -32,10 +32,8 @@ _warned_about: set[Path] = set()
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("FUSEDSL_TUNING_DIR"):
-        return Path(os.path.expanduser(chosen))
-    default = "~/Library/Application Support" if sys.platform == "darwin" else "~/.local/share"
-    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser(default), "fusedsl", "tuning")
+    homes = "~/.local/share", "~/Library/Application Support"
+    return user_folder("FUSEDSL_TUNING_DIR", "XDG_DATA_HOME", *homes, "tuning")
 
 
 def recall(step: Scheduled) -> Schedule | None:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fusedsl.graph.node import Node
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
 from fusedsl.graph.symbolic import Shape
-from fusedsl.graph.views import IndexMap
-from fusedsl.interop.dask.dataflow import is_whole
+from fusedsl.graph.views import IndexMap, is_whole
 
 Cuts: TypeAlias = tuple[int, ...]  # the lengths of the chunks along one axis
 Chunks: TypeAlias = tuple[Cuts, ...]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusedsl.graph.dtypes import DType, part_of
+from fusedsl.graph.builder import Builder
+from fusedsl.graph.dtypes import DType
 from fusedsl.graph.facts import Facts
-from fusedsl.graph.node import CUT, Graph, LibraryCall, Node, Operation
+from fusedsl.graph.node import CUT, LibraryCall, Node, Operation
 from fusedsl.graph.symbolic import Shape
-from fusedsl.graph.views import Coordinate, IndexMap, along, compose
+from fusedsl.graph.terms import Term
+from fusedsl.graph.views import Coordinate, IndexMap, along, compose, evaluated, is_whole
 from fusedsl.interop.dask.detection import is_dask_array
 
 
@@ -34,7 +36,8 @@ class Dataflow:
     """
 
     def __init__(self) -> None:
-        self.graph = Graph()
+        self._builder = Builder()
+        self.graph = self._builder.graph
         self.arrays: list[Any] = []  # Dask's, and copies of the others
         self.numbers: list[Any] = []
         self.calls: dict[Node, LibraryResult] = {}
@@ -58,7 +61,9 @@ class Dataflow:
             return args[0]
         newest = len(self.graph.nodes)
         if 0 in shape:  # nothing needs computing
-            node = self.graph.add("view", (self._zero(dtype),), shape, dtype, (), device)
+            node = self.graph.add(
+                "view", (Term.number(self._builder, 0, dtype).node,), shape, dtype, (), device
+            )
             return self.made_lazy(node, device) if is_lazy or not self.lazy.isdisjoint(args) else node
         if op == "view":
             node = self._view(args[0], attr, shape, device)
@@ -80,10 +85,6 @@ class Dataflow:
         for group in (self.lazy, self.from_dask):
             if not group.isdisjoint(args):
                 group.add(node)
-
-    def _zero(self, dtype: DType) -> Node:
-        zero = self.graph.add("constant", (), (), part_of(dtype), repr(part_of(dtype).type(0).item()), None)
-        return self.graph.add("complex", (zero, zero), (), dtype, None, None) if dtype.kind == "c" else zero
 
     def _view(self, source: Node, index_map: IndexMap, shape: Shape, device: str | None) -> Node:
         index_map = tuple(
@@ -123,22 +124,13 @@ class Dataflow:
             self.numbers.append(facts.peek(attr))
             attr = len(self.numbers) - 1
         elif node.op in ("view", "update"):
-            attr = tuple(
-                Coordinate(int(facts.peek(start)), tuple((a, int(facts.peek(step))) for a, step in steps))
-                for start, steps in attr
-            )
+            attr = evaluated(attr, lambda number: int(facts.peek(number)))
         elif node.op == "library":
             attr = None
         elif node.op == "copy" and attr != CUT:
             attr = "placed"
         shape, args = tuple(map(int, facts.peek_all(node.shape))), [known[arg] for arg in node.args]
         return self.add(node.op, args, shape, node.dtype, attr, node.device, is_lazy=is_lazy)
-
-
-def is_whole(coordinate: Coordinate, extent: Any, shape: Shape) -> bool:
-    """Whether it runs over all of its axis, in step with one axis of the view."""
-    start, steps = coordinate
-    return start == 0 and len(steps) == 1 and steps[0][1] == 1 and shape[steps[0][0]] == extent
 
 
 def _counting_axes(args: Sequence[Node], shape: Shape) -> tuple[int | None, ...]:

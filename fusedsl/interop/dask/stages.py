@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
-from fusedsl.graph.primitives import ELEMENTWISE, REDUCTIONS, SCANS
+from fusedsl.graph.primitives import REDUCTIONS, SCANS
 from fusedsl.interop.dask import chunking, handover
 from fusedsl.interop.dask.chunking import Axes, Chunks, Links, Preference
 from fusedsl.interop.dask.dataflow import Dataflow, LibraryResult
 from fusedsl.interop.dask.detection import is_dask_array
 from fusedsl.schedule.fusion.controls import Controls
+from fusedsl.schedule.fusion.roots import cost_of
+from fusedsl.support.walks import reachable
 
 # Instructions per element that we spend to keep a chunk out of Dask's hands, which may spill or send it.
 RECOMPUTE_BUDGET = 256
-COST_CEILING = 1 << 20
 
 Grid: TypeAlias = Chunks  # the axes along which a stage's tasks differ
 
@@ -51,20 +52,16 @@ class Partition:
         self.flow, self.lazy = flow, lazy
         self._models = [chunking.without_empty_chunks(x.chunks) for x in flow.arrays if is_dask_array(x)]
         operations = dict.fromkeys(call.operation for call in flow.calls.values())
-        self.excluded = {op: reason for op in operations if (reason := controls.exclusion(op))}
+        self.excluded = controls.exclusions(operations)
         while True:
             self._divide(wanted)
-            too_few = {
-                op: f"its segment would hold fewer than min_segment_size={controls.min_segment_size} ops"
-                for stage in self.steps
-                if isinstance(stage, Stage)
-                and len(found := self.operations(stage)) < controls.min_segment_size
-                for op in found
-                if op in operations and op not in self.excluded
-            }
-            if not too_few:
+            too_few = controls.too_few(
+                self.operations(each) for each in self.steps if isinstance(each, Stage)
+            )
+            more = {op: why for op, why in too_few.items() if op in operations and op not in self.excluded}
+            if not more:
                 return
-            self.excluded |= too_few
+            self.excluded |= more
 
     def _divide(self, wanted: Collection[Node]) -> None:
         self.links: dict[Node, Links] = {}
@@ -74,7 +71,7 @@ class Partition:
         self.handed: set[Node] = set()
         self.merged: set[Node] = set()
         self.stored: set[Node] = set()  # other tasks read these, and never compute them again
-        live = self._live(wanted)
+        live = sorted(reachable(wanted, self.operands), key=lambda node: node.id)
         for node in live:
             self._survey(node)
         self.steps = self._grouped(self._roots(live, set(wanted)))
@@ -98,15 +95,6 @@ class Partition:
     def operations(self, stage: Stage) -> list[Operation]:
         nodes = (node for node, _ in (*stage.body, *stage.partials) if node.op not in SOURCES)
         return list(dict.fromkeys(filter(None, (self.flow.graph.origins[node.id] for node in nodes))))
-
-    def _live(self, wanted: Iterable[Node]) -> list[Node]:
-        live: set[Node] = set()
-        pending = list(wanted)
-        while pending:
-            if (node := pending.pop()) not in live:
-                live.add(node)
-                pending += self.operands(node)
-        return sorted(live, key=lambda node: node.id)
 
     def _survey(self, node: Node) -> None:
         """The node's chunks, and whether each can be computed from one chunk of each operand."""
@@ -135,9 +123,9 @@ class Partition:
         self._depths[node] = max((self._depths[arg] for arg in operands), default=0) + is_barrier
         if is_barrier or node.op == "input":
             self.stored.add(node)
-        own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in (*VIEWS, *SOURCES))
-        total = own + sum(self._costs[arg] for arg in set(operands))
-        self._costs[node] = 0 if node in self.stored else min(total, COST_CEILING)
+        self._costs[node] = (
+            0 if node in self.stored else cost_of(node, map(self._costs.__getitem__, set(operands)))
+        )
 
     def _own_grid(self, node: Node) -> tuple[Grid, Part]:
         """The tasks that make a root, and their part of it or, if it is merged, of its operand."""
@@ -208,7 +196,7 @@ class Partition:
                 steps.append((levels[node], node))
                 continue
             grid, part = self._own_grid(node)
-            leaves, _ = self._reach([part], [node])
+            leaves, _ = self._leaves_and_body([part], [node])
             level = levels[node] = 1 + max((levels.get(leaf.node, 0) for leaf in leaves), default=0)
             key = level, grid, node in self.lazy, node.device
             if key not in stages:
@@ -219,16 +207,17 @@ class Partition:
             )
         for stage in stages.values():
             operands = [Part(node.args[0], axes) for node, axes in stage.partials]
-            stage.leaves, stage.body = self._reach(stage.results + operands, [n for n, _ in stage.results])
+            stage.leaves, stage.body = self._leaves_and_body(
+                stage.results + operands, [n for n, _ in stage.results]
+            )
         return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
-    def _reach(self, parts: list[Part], own: Container[Node]) -> tuple[list[Part], list[Part]]:
+    def _leaves_and_body(self, parts: list[Part], own: Container[Node]) -> tuple[list[Part], list[Part]]:
         """The stored parts that `parts` are computed from, and all that lies between."""
-        found: dict[Part, bool] = {}
-        pending = list(parts)
-        while pending:
-            if (part := pending.pop()) not in found:
-                found[part] = part.node in self.stored and part.node not in own
-                pending += [] if found[part] else self.needs(part)
-        ordered = sorted(found, key=lambda part: part.node.id)
-        return [part for part in ordered if found[part]], [part for part in ordered if not found[part]]
+
+        def is_leaf(part: Part) -> bool:
+            return part.node in self.stored and part.node not in own
+
+        found = reachable(parts, lambda part: () if is_leaf(part) else self.needs(part))
+        found.sort(key=lambda part: part.node.id)
+        return list(filter(is_leaf, found)), [part for part in found if not is_leaf(part)]

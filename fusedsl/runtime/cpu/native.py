@@ -96,5 +96,12 @@ def runtime() -> NativeRuntime:
     return _loaded[0]
 
 
-def is_loaded() -> bool:
-    return bool(_loaded)
+def empty_pool() -> None:
+    """Give the idle blocks back to the system. Like `idle_bytes`, this compiles nothing."""
+    if _loaded:
+        runtime().empty_pool()
+
+
+def idle_bytes() -> int:
+    """Memory that the pool holds for later arrays."""
+    return runtime().idle_bytes if _loaded else 0

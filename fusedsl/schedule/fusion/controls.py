@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusedsl.graph.node import Operation
@@ -21,7 +21,15 @@ class Controls:
     max_segment_size: int | None = None
     fastmath: bool = False
 
-    def exclusion(self, operation: Operation) -> str | None:
+    def exclusions(self, operations: Iterable[Operation]) -> dict[Operation, str]:
+        return {op: reason for op in operations if (reason := self._exclusion(op))}
+
+    def too_few(self, segments: Iterable[Sequence[Operation]]) -> dict[Operation, str]:
+        """The operations of those segments that are too small to keep."""
+        reason = f"its segment would hold fewer than min_segment_size={self.min_segment_size} ops"
+        return {op: reason for each in segments if len(each) < self.min_segment_size for op in each}
+
+    def _exclusion(self, operation: Operation) -> str | None:
         """Why `operation` may not be fused."""
         if operation.name in self.allowlist:
             return None

@@ -22,21 +22,14 @@ from fusedsl.schedule.loops.memory import Memory, Place
 
 def plan_program(program: Program, facts: Facts, controls: Controls) -> tuple[list[Step], list[Memory]]:
     """The steps, and the memories of the results. They hold for any call that passes `facts.guards`."""
-    operations = [op for op in dict.fromkeys(program.graph.origins) if op and op.call]
-    excluded = {op: reason for op in operations if (reason := controls.exclusion(op))}
+    excluded = controls.exclusions(op for op in program.graph.operations if op.call)
     while True:
         planner = _Planner(program, facts, controls, excluded)
         steps = [step for piece in program.pieces for step in planner.plan(piece)]
-        too_few = {
-            op: f"its segment would hold fewer than min_segment_size={controls.min_segment_size} ops"
-            for step in steps
-            if isinstance(step, KernelStep) and len(step.operations) < controls.min_segment_size
-            for op in step.operations
-            if op.call and op not in excluded
-        }
-        if not too_few:
+        too_few = controls.too_few(step.operations for step in steps if isinstance(step, KernelStep))
+        if not (more := {op: why for op, why in too_few.items() if op.call and op not in excluded}):
             return steps, [planner.places[node].memory for node, _ in program.pieces[-1].results]
-        excluded |= too_few
+        excluded |= more
 
 
 class _Planner:
@@ -47,7 +40,7 @@ class _Planner:
         self.graph = program.graph
         self.by_library = {
             node: op
-            for op in filter(None, dict.fromkeys(self.graph.origins))
+            for op in self.graph.operations
             for node in op.results
             if node and (op in excluded or node.op == "library")
         }

@@ -15,7 +15,9 @@ from fusedsl.graph.node import CUT, MOVES, SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS
 from fusedsl.graph.program import Program
 from fusedsl.graph.symbolic import Shape, product
+from fusedsl.graph.views import is_whole
 from fusedsl.schedule.fusion.controls import Controls
+from fusedsl.support.walks import reachable
 
 RECOMPUTE_BUDGET = 64  # instructions per element that we spend to save a store and a load
 MAX_UNROLLED = 32  # elements of a reduction that may be written out inside another
@@ -31,6 +33,12 @@ class Use(NamedTuple):
     shape: tuple[int, ...]  # of the root's loops
     depth: int  # reductions and library calls upstream of the root
     path: int = 0  # stands for the views between the root and the node
+
+
+def cost_of(node: Node, of_operands: Iterable[int]) -> int:
+    """Rough instructions for one element, if its operands are computed again too."""
+    own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in (*VIEWS, *SOURCES))
+    return min(own + sum(of_operands), COST_CEILING)
 
 
 def loop_shape(node: Node) -> Shape:
@@ -52,7 +60,9 @@ class Roots:
     ) -> None:
         self.program, self.facts, self.by_library, self.stored = program, facts, by_library, stored
         self.checks = set(checks)
-        self.live = self._live([*wanted, *self.checks])
+        live = reachable([*wanted, *self.checks], self.operands)
+        # The planner's private copies have their sources' ids.
+        self.live = sorted(live, key=lambda node: (node.id, node.op == "copy" and node.attr is None))
         origins = program.graph.origins
         fused = (origins[n.id] for n in self.live if n not in by_library and n.op not in SOURCES)
         self._stretches = controls.stretches(sorted(set(filter(None, fused)), key=lambda op: op.index))
@@ -89,16 +99,6 @@ class Roots:
             node = node.args[0]
         return node
 
-    def _live(self, pending: list[Node]) -> list[Node]:
-        live: set[Node] = set()
-        while pending:
-            node = pending.pop()
-            if node not in live:
-                live.add(node)
-                pending += self.operands(node)
-        # The planner's private copies have their sources' ids.
-        return sorted(live, key=lambda node: (node.id, node.op == "copy" and node.attr is None))
-
     def _measure(self, wanted: Container[Node]) -> None:
         """What the choice needs to know of each node. None of it can make a plan wrong, so no guards."""
         self.size = {node: math.prod(self.facts.peek_all(node.shape)) for node in self.live}
@@ -114,9 +114,8 @@ class Roots:
                 self.cost[node] = int(node.op != "constant")
                 self.largest_input[node] = self.size[node]
             else:
-                own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in VIEWS)
-                total = own + sum(1 if arg in wanted else self.cost[arg] for arg in set(operands))
-                self.cost[node] = min(total, COST_CEILING)
+                costs = (1 if arg in wanted else self.cost[arg] for arg in set(operands))
+                self.cost[node] = cost_of(node, costs)
                 self.largest_input[node] = max(self.largest_input[arg] for arg in operands)
             follows = any(
                 arg in self.finishes_reduction and self.size[arg] == self.size[node] for arg in operands
@@ -194,8 +193,5 @@ class Roots:
     def _reads_all(self, node: Node, position: int) -> bool:
         if node.op != "view":
             return node.op not in ("update", "gather") or position > 0
-        return all(
-            extent == 1
-            or (start == 0 and len(steps) == 1 and steps[0][1] == 1 and node.shape[steps[0][0]] is extent)
-            for (start, steps), extent in zip(node.attr, node.args[0].shape, strict=True)
-        )
+        pairs = zip(node.attr, node.args[0].shape, strict=True)
+        return all(extent == 1 or is_whole(coordinate, extent, node.shape) for coordinate, extent in pairs)

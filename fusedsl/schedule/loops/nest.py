@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
 from fusedsl.support.lazy import cached_property
+from fusedsl.support.walks import reachable
 
 LOADS = ("load", "load_if", "gather")
 ADDRESSED = (*LOADS, "index")  # their `attr` is an access
@@ -154,14 +155,8 @@ class Body:
 
 def ancestors(body: Body, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
     """In order, the values to compute for `roots`, themselves included, when `known` ones are at hand."""
-    found: set[int] = set()
-    pending = list(roots)
-    while pending:
-        at = pending.pop()
-        if at not in found and at not in known:
-            found.add(at)
-            pending += body.values[at].args
-    return sorted(found)
+    found = reachable(roots, lambda at: () if at in known else body.values[at].args)
+    return sorted(at for at in found if at not in known)
 
 
 class Access(NamedTuple):

@@ -100,17 +100,8 @@ def _uniform(value: int, shape: Any, dtype: Any = None, order: Any = "C", *, dev
     return full(shape, value, float if dtype is None else dtype, order, device=device)
 
 
-def _uniform_like(
-    value: int,
-    a: Any,
-    dtype: Any = None,
-    order: Any = "K",
-    subok: bool = True,
-    shape: Any = None,
-    *,
-    device: Any = None,
-) -> Any:
-    return full_like(a, value, dtype, order, subok, shape, device=device)
+def _uniform_like(value: int, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return full_like(a, value, *args, **kwargs)
 
 
 for _name, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):

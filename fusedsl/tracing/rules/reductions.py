@@ -135,48 +135,37 @@ def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     return over.result(total.cast(result_type), out)
 
 
-def _register_folds(op: str) -> None:
-    def arithmetic(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = _ABSENT,
-        where: Any = True,
-    ) -> Any:
-        return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
-
-    def extreme(
-        a: Any,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = _ABSENT,
-        where: Any = True,
-    ) -> Any:
-        return _fold(op, Reducing(a, axis, keepdims, where), None, out, initial)
-
-    RULES[getattr(np, op)] = arithmetic if op in ("sum", "prod") else extreme
+def _total(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = _ABSENT,
+    where: Any = True,
+) -> Any:
+    return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
 
 
-def _register_position(op: str) -> None:
-    @rule(getattr(np, op))
-    def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        if isinstance(axis, tuple):
-            raise TypeError("'tuple' object cannot be interpreted as an integer")
-        over = Reducing(a, axis, keepdims)
-        over.require_elements(f"attempt to get {op} of an empty sequence")
-        term = read(over.array)
-        best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
-        return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)
+def _without_dtype(op: str, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return _total(op, a, axis, None, *args, **kwargs)
+
+
+def _position(op: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
+    if isinstance(axis, tuple):
+        raise TypeError("'tuple' object cannot be interpreted as an integer")
+    over = Reducing(a, axis, keepdims)
+    over.require_elements(f"attempt to get {op} of an empty sequence")
+    term = read(over.array)
+    best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
+    return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)
 
 
 for _op in _UFUNCS:
-    _register_folds(_op)
+    RULES[getattr(np, _op)] = functools.partial(_total if _op in ("sum", "prod") else _without_dtype, _op)
 RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
-_register_position("argmin")
-_register_position("argmax")
+RULES[np.argmin], RULES[np.argmax] = (functools.partial(_position, op) for op in ("argmin", "argmax"))
 
 
 def ufunc_reduce(

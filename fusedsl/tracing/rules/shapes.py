@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -200,18 +201,13 @@ def flip(m: Any, axis: Any = None) -> Any:
     return as_array(m)[tuple(slice(None, None, -1 if at in flipped else 1) for at in range(np.ndim(m)))]
 
 
-@rule(np.flipud)
-def flipud(m: Any) -> Any:
-    if m.ndim < 1:
-        raise ValueError("Input must be >= 1-d.")
-    return m[::-1]
+def _flip_along(axis: int, m: Any) -> Any:
+    if m.ndim <= axis:
+        raise ValueError(f"Input must be >= {axis + 1}-d.")
+    return flip(m, axis)
 
 
-@rule(np.fliplr)
-def fliplr(m: Any) -> Any:
-    if m.ndim < 2:
-        raise ValueError("Input must be >= 2-d.")
-    return m[:, ::-1]
+RULES[np.flipud], RULES[np.fliplr] = functools.partial(_flip_along, 0), functools.partial(_flip_along, 1)
 
 
 @rule(np.rot90)

@@ -107,7 +107,7 @@ def deliver(result: Any, out: Any) -> Any:
 
 
 def sample(value: Any) -> Any:
-    """A one-element twin of an operand, from which NumPy can tell a result's type."""
+    """A one-element likeness of an operand, from which NumPy can tell a result's type."""
     return np.ones((1,) * value.ndim, value.dtype) if is_proxy(value) else peek(value)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
+from fusedsl.codegen.cpu.function import I32, call
+
 _C_NAMES = {
     "power": "pow",
     "arcsin": "asin",
@@ -14,7 +16,6 @@ _C_NAMES = {
     "arccosh": "acosh",
     "arctanh": "atanh",
 }
-_INDEX = ir.IntType(32)
 _DOUBLE = ir.DoubleType()
 
 
@@ -26,15 +27,15 @@ def call_by_lane(builder: ir.IRBuilder, name: str, operands: Sequence[ir.Value])
     builder.branch(loop)
 
     builder.position_at_end(loop)
-    lane, partial = builder.phi(_INDEX), builder.phi(vector)
+    lane, partial = builder.phi(I32), builder.phi(vector)
     value = _call(builder, name, [builder.extract_element(operand, lane) for operand in operands])
     result = builder.insert_element(partial, value, lane)
-    following = builder.add(lane, _INDEX(1))
-    lane.add_incoming(_INDEX(0), before)
+    following = builder.add(lane, I32(1))
+    lane.add_incoming(I32(0), before)
     lane.add_incoming(following, loop)
     partial.add_incoming(operands[0], before)
     partial.add_incoming(result, loop)
-    builder.cbranch(builder.icmp_unsigned("<", following, _INDEX(vector.count)), loop, after)
+    builder.cbranch(builder.icmp_unsigned("<", following, I32(vector.count)), loop, after)
 
     builder.position_at_end(after)
     return result
@@ -49,10 +50,4 @@ def _call(builder: ir.IRBuilder, name: str, arguments: list[ir.Value]) -> ir.Val
         # Some C libraries lack float forms, or are several ULP off in them.
         wide = [builder.fpext(value, _DOUBLE) if value.type == real else value for value in arguments]
         return builder.fptrunc(_call(builder, name, wide), real)
-    function = builder.module.globals.get(symbol)
-    if function is None:
-        signature = ir.FunctionType(real, [value.type for value in arguments])
-        function = ir.Function(builder.module, signature, symbol)
-        function.attributes.add("nounwind")
-        function.attributes.add("nobuiltin")
-    return builder.call(function, arguments)
+    return call(builder, symbol, real, arguments, "nounwind", "nobuiltin")

@@ -16,6 +16,7 @@ from llvmlite import ir
 
 from fusedsl.codegen.cpu.elementary import coefficients
 from fusedsl.codegen.cpu.elementary.libm import call_by_lane
+from fusedsl.codegen.cpu.function import call
 
 # Longer polynomials run as two chains, or their latency would bound the loop.
 _LONGEST_CHAIN = 9
@@ -78,12 +79,9 @@ class _Vector:
 
     def _intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         vector = self.value.type
-        symbol = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
-        function = self.builder.module.globals.get(symbol)
-        if function is None:
-            signature = ir.FunctionType(result, [operand.type for operand in operands])
-            function = ir.Function(self.builder.module, signature, symbol)
-        return self.builder.call(function, operands)
+        return call(
+            self.builder, f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", result, operands
+        )
 
 
 class Mask(_Vector):
