@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ _PACKAGES = """
     cupy cupy-cuda12x cupy-cuda13x torch dask xarray scipy ml_dtypes
 """
 _CUDA_MAJORS = (12, 13)
+_LEAST_CUDA_CORE = "1.3.1"  # older ones pass NVVM an option that it refuses
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -63,6 +65,10 @@ def _version(package: str) -> str | None:
     return None
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", version)]
+
+
 def _cpu() -> str:
     target = compiler.host_target()
     try:
@@ -97,9 +103,8 @@ def _gpus() -> Iterator[tuple[str, str]]:
         if cuda[0] < major:
             faults.append(f"a driver for CUDA {major} or later, from https://www.nvidia.com/drivers")
     if fault := _compiler_fault(major if cuda else None):
-        faults.append(
-            f"{fault}. Run: {shlex.quote(sys.executable)} -m pip install -U 'numba-cuda[cu{major}]'"
-        )
+        packages = f"'numba-cuda[cu{major}]' 'cuda-core>={_LEAST_CUDA_CORE}'"
+        faults.append(f"{fault}. Run: {shlex.quote(sys.executable)} -m pip install -U {packages}")
     else:
         yield "Compiler", "CUDA kernels compile"
     if not faults:
@@ -120,7 +125,9 @@ def _driver_version() -> tuple[int, int] | None:
 def _compiler_fault(driver_major: int | None) -> str | None:
     if not _version("numba-cuda"):
         return "numba-cuda"
-    built_for = int((_version("cuda-bindings") or "0").partition(".")[0])
+    if (core := _version("cuda-core")) and _numbers(core) < _numbers(_LEAST_CUDA_CORE):
+        return f"cuda-core {_LEAST_CUDA_CORE} or later: with {core}, no kernel compiles"
+    built_for = _numbers(_version("cuda-bindings") or "0")[0]
     if driver_major is not None and built_for > driver_major:
         return f"numba-cuda for this driver: the one here is for CUDA {built_for}"
     try:

@@ -68,6 +68,12 @@ def test_a_cache_that_is_absent_or_cannot_be_used(cache, report, monkeypatch, ca
         ((12, 4), {}, ["CUDA 12.4", "'numba-cuda[cu12]'"]),
         ((11, 8), {}, ["a driver for CUDA 12"]),
         ((12, 4), {"numba-cuda": "0.30", "cuda-bindings": "13.1"}, ["is for CUDA 13", "'numba-cuda[cu12]'"]),
+        (
+            (13, 0),
+            {"numba-cuda": "0.30", "cuda-core": "0.7.0"},
+            ["1.3.1 or later: with 0.7.0", "'cuda-core>=1.3.1'"],
+        ),
+        ((13, 0), {"numba-cuda": "0.30", "cuda-core": "1.2.2"}, ["with 1.2.2, no kernel compiles"]),
     ],
 )
 def test_what_is_missing_comes_with_its_remedy(report, cuda, packages, advice):
@@ -83,7 +89,7 @@ def test_a_broken_compiler_or_a_hidden_gpu_is_reported(report, monkeypatch):
     assert "(CudaError: it is broken). Run:" in report((13, 0), {"numba-cuda": "0.30"})
     monkeypatch.setattr(compiler, "ptx", lambda *_: "")
     monkeypatch.setattr(driver, "api", fail)
-    assert "a GPU: it is broken" in report((13, 0), {"numba-cuda": "0.30"})
+    assert "a GPU: it is broken" in report((13, 0), {"numba-cuda": "0.30", "cuda-core": "1.10.0"})
 
 
 @pytest.mark.gpu
