@@ -168,7 +168,7 @@ def test_a_folder_in_an_entrys_place_costs_one_warning(folder):
 
 
 def test_a_package_with_no_source_files_shares_no_entry(monkeypatch, tmp_path):
-    monkeypatch.setattr(kernel_cache, "__file__", str(tmp_path / "fusedsl.zip/runtime/kernel_cache.py"))
+    monkeypatch.setattr(kernel_cache, "PACKAGE", tmp_path / "fusedsl.zip/fusedsl")
     fingerprint = kernel_cache._package_fingerprint.__wrapped__
     assert fingerprint() != fingerprint()
 

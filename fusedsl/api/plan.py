@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -62,18 +63,20 @@ class Plan:
         rows += [
             (str(at), s.kind, s.device, shown_shape(s), shown_ops(s)) for at, s in enumerate(self.segments)
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        indent = " " * (widths[0] + 2)
-        for row, segment in zip(rows, [None, *self.segments], strict=True):
-            lines.append(
-                "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-            )
+        indent = " " * (len(rows[-1][0]) + 2)
+        for line, segment in zip(aligned(rows), [None, *self.segments], strict=True):
+            lines.append(line)
             if segment and segment.reason:
                 where = f" ({short_location(segment.location)})" if segment.location else ""
                 lines.append(f"{indent}why: {short_reason(segment)}{where}")
             if segment and segment.schedule:
                 lines.append(f"{indent}how: {segment.schedule.describe()}")
         return "\n".join(lines + self.notes())
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
 
 
 def short_location(location: str) -> str:

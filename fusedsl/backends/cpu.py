@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -86,19 +88,10 @@ class CpuBackend:
     def prepare(
         self, nest: Nest, schedule: Schedule, results: Sequence[Allocation], counts: CompileCounts
     ) -> Launch:
-        program, phases, sizes, scratch_bytes = self._bind(nest, schedule)
+        program, phases, sizes, scratch = self._bind(nest, schedule)
         given, scalars = len(nest.body.buffers) - len(results), nest.body.scalars
-        return launch.bind(
-            program.key,
-            lambda: _print(program),
-            phases,
-            sizes,
-            scratch_bytes,
-            given,
-            scalars,
-            results,
-            counts,
-        )
+        make_ir = functools.partial(_print, program)
+        return launch.bind(program.key, make_ir, phases, sizes, scratch, given, scalars, results, counts)
 
     def empty(self, allocation: Allocation) -> Any:
         return launch.allocator(allocation)()[0]
@@ -111,7 +104,11 @@ class CpuBackend:
         offset: int,
         dtype: np.dtype[Any],
     ) -> Array:
-        return np.asarray(_Window(array, shape, strides, offset, dtype)).view(dtype)
+        address, read_only = array.__array_interface__["data"]
+        # Raw bytes, for extension types such as bfloat16 have no type string of their own.
+        window = {"version": 3, "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+        window["data"] = address + offset, read_only
+        return np.asarray(SimpleNamespace(__array_interface__=window, base=array)).view(dtype)
 
     def upload(self, array: Array) -> Array:
         return np.array(array, order="C")
@@ -123,24 +120,6 @@ class CpuBackend:
         if not isinstance(schedule, CpuSchedule):
             raise FusionError(choose.refusal(nest, schedule))
         return bind_sizes(nest, schedule, self.target)
-
-
-class _Window:
-    """Describes part of an array's memory to NumPy, and keeps that array alive."""
-
-    def __init__(
-        self, base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: np.dtype[Any]
-    ) -> None:
-        address, read_only = base.__array_interface__["data"]
-        self.base = base
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": shape,
-            "strides": strides,
-            # Raw bytes, for extension types such as bfloat16 have no type string of their own.
-            "typestr": f"|V{dtype.itemsize}",
-            "data": (address + offset, read_only),
-        }
 
 
 def _print(program: Program) -> str:

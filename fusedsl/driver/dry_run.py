@@ -7,7 +7,7 @@ from typing import Any
 
 from fusedsl.driver.caches import Caches, KnownTrace
 from fusedsl.driver.calls import Call
-from fusedsl.driver.copies import private_copy, staged
+from fusedsl.driver.copies import staged
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
 from fusedsl.driver.segments import Segment, segment_of_break, segments_of
@@ -81,6 +81,3 @@ class DryRun(KernelExecutor):
         self.segments.append(segment_of_break(event))
         if not self._has_values:
             raise NoValues
-
-    def workable(self, array: Any) -> Any:
-        return private_copy(array)

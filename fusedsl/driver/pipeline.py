@@ -17,7 +17,7 @@ from fusedsl.backends import backend_for
 from fusedsl.driver import plain
 from fusedsl.driver.caches import Caches, Entry, KnownTrace
 from fusedsl.driver.calls import Call
-from fusedsl.driver.copies import staged, staging_for
+from fusedsl.driver.copies import private_copy, staged, staging_for
 from fusedsl.driver.misses import explain_miss
 from fusedsl.driver.options import Options
 from fusedsl.driver.runner import Runner
@@ -184,7 +184,7 @@ class KernelExecutor:
         self.segment_count += 1
 
     def workable(self, array: Any) -> Any:
-        return array
+        return array if self.keeps_effects else private_copy(array)
 
 
 def overwrite(target: Any, values: np.ndarray[Any, Any]) -> None:

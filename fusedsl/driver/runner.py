@@ -9,7 +9,7 @@ from typing import Any
 from fusedsl.backends import backend_for
 from fusedsl.backends.library import run_library_step
 from fusedsl.graph.program import Program
-from fusedsl.graph.source import Source
+from fusedsl.graph.source import Source, tuple_of
 from fusedsl.graph.symbolic import Expr, mark_dependents
 from fusedsl.runtime.launching import Allocation
 from fusedsl.schedule.fusion.steps import (
@@ -23,12 +23,13 @@ from fusedsl.schedule.fusion.steps import (
 )
 from fusedsl.schedule.loops.lowering import element_of
 from fusedsl.schedule.loops.memory import Memory
+from fusedsl.support.lazy import cached_property
 
 Runner = Callable[[Sequence[Any]], tuple[Any, ...]]  # from a program's inputs to its results
 
 
 class RunnerSource:
-    """`build()(launches, values of fixed, warned_about)` gives a function from inputs to results."""
+    """`make(launches, values of fixed, warned_about)` gives a function from inputs to results."""
 
     def __init__(self, program: Program, steps: Sequence[Step], results: Sequence[Memory]) -> None:
         self.program = program
@@ -50,18 +51,16 @@ class RunnerSource:
             self._source.line(statement)
             if names:
                 self._source.line("del " + ", ".join(names))
-        self._source.line(f"return {self._tuple(map(self._name, results))}")
+        self._source.line(f"return {tuple_of(map(self._name, results))}")
         self._source.indent = "    "
-        self._source.line(f"{self._tuple(f'launch{at}' for at in range(self._launches))} = launches")
-        self._source.line(f"{self._tuple(self.fixed.values())} = fixed")
+        self._source.line(f"{tuple_of(f'launch{at}' for at in range(self._launches))} = launches")
+        self._source.line(f"{tuple_of(self.fixed.values())} = fixed")
         self._source.line("return run")
 
-    def build(self) -> Callable[..., Any]:
+    @cached_property
+    def make(self) -> Callable[..., Runner]:
+        """Compiled on first use, which a dry run never comes to."""
         return self._source.build()
-
-    @staticmethod
-    def _tuple(items: Iterable[str]) -> str:
-        return "(" + "".join(f"{item}, " for item in items) + ")"
 
     def _name(self, memory: Memory) -> str:
         if memory.slot is not None:
@@ -77,25 +76,25 @@ class RunnerSource:
         return self.fixed.setdefault(number, f"fixed{len(self.fixed)}")
 
     def _numbers(self, numbers: Iterable[Any]) -> str:
-        return self._tuple(map(self._number, numbers))
+        return tuple_of(map(self._number, numbers))
 
     def _statement(self, step: Step) -> str:
         refer = self._source.refer
         made = [self._name(memory) for memory in memories_made(step)]
         if isinstance(step, KernelStep):
             arguments = [*map(self._name, memories_read(step)), *map(self._number, step.nest.scalars)]
-            statement = f"{self._tuple(made)} = launch{self._launches}({', '.join(arguments)})"
+            statement = f"{tuple_of(made)} = launch{self._launches}({', '.join(arguments)})"
             self._launches += 1
             if step.nest.errors:
                 statement += f"; {refer(functools.partial(_raise_flagged, step))}({made[-1]})"
             return statement
         if isinstance(step, LibraryStep):
-            leaves = self._tuple(
+            leaves = tuple_of(
                 self._operand(x) if type(x) is Operand else self._number(x) for x in step.leaves
             )
-            layouts = self._tuple(self._allocation(memory) for memory in memories_made(step))
+            layouts = tuple_of(self._allocation(memory) for memory in memories_made(step))
             call = f"{refer(run_library_step)}({refer(step)}, {leaves}, {layouts}, warned_about)"
-            return f"{self._tuple(made)} = {call}"
+            return f"{tuple_of(made)} = {call}"
         backend = self._backend(step.result.device)
         if isinstance(step, UploadStep):
             return f"{made[0]} = {backend}.upload({self._name(step.source)})"

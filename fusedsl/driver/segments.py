@@ -76,9 +76,7 @@ def segments_of(plan: SizedPlan, inputs: Sequence[Any]) -> list[Segment]:
             segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))
         else:
             bound = next(kernel_steps)
-            kind = (
-                "transpose" if getattr(bound.schedule, "kind", None) == "transpose" else step.nest.body.kind
-            )
+            kind = getattr(bound.schedule, "kind", step.nest.body.kind)
             segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, _origin=origin))
     return segments
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.backends import backend_for
@@ -11,7 +11,7 @@ from fusedsl.driver.runner import Runner, RunnerSource
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.program import Program
-from fusedsl.graph.source import Source
+from fusedsl.graph.source import Source, tuple_of
 from fusedsl.runtime.arrays import alignment_of
 from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
 from fusedsl.schedule.fusion.controls import Controls
@@ -19,7 +19,6 @@ from fusedsl.schedule.fusion.planner import plan_program
 from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, memories_made
 from fusedsl.schedule.loops.geometry import simplified_geometry
 from fusedsl.schedule.loops.nest import Nest
-from fusedsl.support.lazy import cached_property
 
 MAX_TEMPLATES = 16
 
@@ -51,7 +50,7 @@ class SizedPlan(NamedTuple):
 
     def runner(self, launches: list[Launch], counts: CompileCounts) -> Runner:
         """`launches` has one for each kernel step."""
-        return self.template.make_runner(launches, self.fixed, counts.warned_about)
+        return self.template.runner.make(launches, self.fixed, counts.warned_about)
 
 
 class Template:
@@ -66,12 +65,12 @@ class Template:
             facts.forget_inputs()
         self.segments = [step for step in steps if isinstance(step, KernelStep | LibraryStep)]
         self.fallbacks = [step for step in steps if isinstance(step, LibraryStep)]
-        self._runner = RunnerSource(program, steps, results)
+        self.runner = RunnerSource(program, steps, results)
         self._unaligned = {m for step in self.fallbacks if step.device == "cpu" for m in memories_made(step)}
         source = Source("given")
         source.require(facts.guards)
         sizes = [_sizes(step, source) for step in steps if isinstance(step, KernelStep)]
-        source.line(f"return [{', '.join(sizes)}], {source.numbers(self._runner.fixed)}")
+        source.line(f"return [{', '.join(sizes)}], {source.numbers(self.runner.fixed)}")
         self._measure = source.build()
         # A plan is made for the values of these inputs. The other numbers may change from call to call.
         self.steering = tuple(expr.attr for expr in source.expressions if program.is_number(expr))
@@ -109,10 +108,6 @@ class Template:
             steps.append(Scheduled(index, step, backend, nest, schedule, results))
         return SizedPlan(self, steps, measured[1])
 
-    @cached_property
-    def make_runner(self) -> Callable[..., Runner]:
-        return self._runner.build()
-
 
 class Templates:
     """Those made for one program so far, the latest first."""
@@ -135,9 +130,7 @@ class Templates:
 
 
 def _sizes(step: KernelStep, source: Source) -> str:
-    nest = step.nest
-    accesses = "".join(source.numbers(access) + ", " for access in nest.accesses)
-    fresh = "".join(
-        f"({source.numbers(m.shape)}, {source.numbers(m.strides)}), " for m in memories_made(step)
-    )
-    return f"({source.numbers(nest.extents)}, ({accesses}), {source.numbers(nest.displacements)}, ({fresh}))"
+    nest, numbers = step.nest, source.numbers
+    fresh = (tuple_of(map(numbers, (memory.shape, memory.strides))) for memory in memories_made(step))
+    accesses = tuple_of(map(numbers, nest.accesses))
+    return tuple_of([numbers(nest.extents), accesses, numbers(nest.displacements), tuple_of(fresh)])

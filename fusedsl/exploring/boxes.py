@@ -14,6 +14,7 @@ from fusedsl.driver.segments import Origin, Segment
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.program import Program
 from fusedsl.schedule.fusion.steps import KernelStep, Operand, memories_read
+from fusedsl.support.walks import reachable
 
 MAX_BOXES = 20  # of ops in one segment; past this, runs of ops share a box
 MAX_ARRAYS = 8  # that a segment is shown to read, and again to write
@@ -94,10 +95,10 @@ class _Reader:
         op = self.program.graph.origins[node.id]
         return node.op == "cast" and op is not None and any(op.results) and node not in op.results
 
-    def _is_shown(self, node: Node) -> bool:
-        """Whether an edge can start here. Another op may reuse a step from the middle of this one."""
+    def _shown(self, node: Node) -> Box | None:
+        """Where an edge from it starts. Another op may reuse a step from the middle of this one."""
         op = self._owner(node)
-        return op is not None and node in self._results(op)
+        return self.ops[op] if op and node in self._results(op) else None
 
     def _uncast(self, node: Node) -> Node:
         while node in self.computed and self._is_implicit_cast(node):
@@ -124,20 +125,13 @@ class _Reader:
 
     def _boxes_behind(self, nodes: Iterable[Node]) -> list[Box]:
         """Looks through what no op of this segment owns, such as views and copies."""
-        found: dict[Box, None] = {}
-        pending, seen = list(nodes)[::-1], set()
-        while pending:
-            node = pending.pop()
-            if node in seen:
-                continue
-            seen.add(node)
-            if (op := self._owner(node)) and self._is_shown(node):
-                found[self.ops[op]] = None
-            elif node.op == "input" or (node in self.makers and node not in self.computed):
-                found[self._read(node)] = None
-            else:
-                pending += node.args[::-1]
-        return list(found)
+
+        def is_read(node: Node) -> bool:
+            return node.op == "input" or (node in self.makers and node not in self.computed)
+
+        behind = reachable(list(nodes)[::-1], lambda n: () if self._shown(n) or is_read(n) else n.args[::-1])
+        boxes = (self._shown(node) or (self._read(node) if is_read(node) else None) for node in behind)
+        return list(dict.fromkeys(filter(None, boxes)))
 
     def _read(self, node: Node) -> Box:
         if node not in self.reads:

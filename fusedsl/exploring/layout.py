@@ -79,7 +79,7 @@ def _place(
     for at, (_, y) in sorted(positions.items(), key=lambda item: (-item[1][1], item[1][0])):
         layers[y].append(at)
 
-    def reach(at: int) -> tuple[float, float]:
+    def overhang(at: int) -> tuple[float, float]:
         if at not in real:
             return _LANE / 2 - _GAP / 2, _LANE / 2 - _GAP / 2
         half = width_of(real[at]) / 2
@@ -90,7 +90,7 @@ def _place(
     for layer in layers.values():
         for before, after in pairwise(layer):
             neighbours[positions[after][0]].append(
-                (positions[before][0], reach(before)[1] + _GAP + reach(after)[0])
+                (positions[before][0], overhang(before)[1] + _GAP + overhang(after)[0])
             )
     columns: dict[float, float] = {}
     previous = None
@@ -98,7 +98,7 @@ def _place(
         least = 0.0 if previous is None else columns[previous] + (x - previous) / 4
         columns[x] = max([least, *(columns.get(other, least) + gap for other, gap in neighbours[x])])
         previous = x
-    shift = left - min(columns[x] - reach(at)[0] for at, (x, _) in positions.items())
+    shift = left - min(columns[x] - overhang(at)[0] for at, (x, _) in positions.items())
     spots, top = {}, 0.0
     for layer in layers.values():
         tallest = max((height_of(real[at]) for at in layer if at in real), default=0)
@@ -106,4 +106,4 @@ def _place(
             depth = height_of(real[at]) if at in real else tallest + STUB
             spots[at] = Spot(columns[positions[at][0]] + shift, top, top + depth)
         top += tallest + STUB + _BEND
-    return spots, _GAP + max(spot.x + reach(at)[1] for at, spot in spots.items())
+    return spots, _GAP + max(spot.x + overhang(at)[1] for at, spot in spots.items())

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusedsl.api.plan import Plan
+from fusedsl.api.plan import Plan, aligned
 from fusedsl.backends.interface import Schedule
 from fusedsl.exploring import markup
 from fusedsl.exploring.extra import required
@@ -109,9 +109,7 @@ class Exploration:
 
     def __repr__(self) -> str:
         heads, rows = self._table()
-        widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (heads, *rows)]
-        return "\n".join([f"{self.plan.name}: {' '.join(self._notes())}", *lines]).rstrip()
+        return "\n".join([f"{self.plan.name}: {' '.join(self._notes())}", *aligned([heads, *rows])]).rstrip()
 
     def _repr_html_(self) -> str:
         heads, rows = self._table()

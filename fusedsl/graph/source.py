@@ -8,6 +8,10 @@ from typing import Any
 from fusedsl.graph.symbolic import Expr, in_order
 
 
+def tuple_of(items: Iterable[str]) -> str:
+    return "(" + "".join(f"{item}, " for item in items) + ")"
+
+
 class Source:
     """A function under construction. Objects enter by reference, so no user's text becomes code."""
 
@@ -51,7 +55,7 @@ class Source:
         return names[number]
 
     def numbers(self, numbers: Iterable[Any]) -> str:
-        return "(" + "".join(f"{self.number(number)}, " for number in numbers) + ")"
+        return tuple_of(map(self.number, numbers))
 
     def require(self, guards: Mapping[Expr, Any], otherwise: Any = None) -> None:
         """Return `otherwise` unless every guard holds."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,14 @@ def _rounds_once(source: DType, bfloat16: DType) -> bool:
     """Early versions of ml_dtypes go by way of float32, and so round twice."""
     just_past_a_tie = np.array(2**30 + 2**22 + 1, source)
     return bool(float(just_past_a_tie.astype(bfloat16)) > 2**30)
+
+
+def primitive(op: str) -> Callable[..., Term]:
+    return lambda term, *others: term.apply(op, *others)
+
+
+def _reflected(op: str) -> Callable[[Term, Any], Term]:
+    return lambda term, other: term.like(other).apply(op, term)
 
 
 class Term:
@@ -172,56 +181,11 @@ class Term:
     def is_infinite(self) -> Term:
         return abs(self).equals(math.inf)
 
-    def equals(self, other: Any) -> Term:
-        return self.apply("equal", other)
-
-    def differs(self, other: Any) -> Term:
-        return self.apply("not_equal", other)
-
-    def __lt__(self, other: Any) -> Term:
-        return self.apply("less", other)
-
-    def __le__(self, other: Any) -> Term:
-        return self.apply("less_equal", other)
-
-    def __gt__(self, other: Any) -> Term:
-        return self.like(other) < self
-
-    def __ge__(self, other: Any) -> Term:
-        return self.like(other) <= self
-
-    def __add__(self, other: Any) -> Term:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Any) -> Term:
-        return self.apply("subtract", other)
-
-    def __mul__(self, other: Any) -> Term:
-        return self.apply("multiply", other)
-
-    def __truediv__(self, other: Any) -> Term:
-        return self.apply("divide", other)
-
-    def __rtruediv__(self, other: Any) -> Term:
-        return self.like(other) / self
-
-    def __rsub__(self, other: Any) -> Term:
-        return self.like(other) - self
-
-    def __and__(self, other: Any) -> Term:
-        return self.apply("bitwise_and", other)
-
-    def __or__(self, other: Any) -> Term:
-        return self.apply("bitwise_or", other)
-
-    def __xor__(self, other: Any) -> Term:
-        return self.apply("bitwise_xor", other)
-
-    def __neg__(self) -> Term:
-        return self.apply("negative")
-
-    def __abs__(self) -> Term:
-        return self.apply("absolute")
-
-    def __invert__(self) -> Term:
-        return self.apply("invert")
+    equals, differs = primitive("equal"), primitive("not_equal")
+    __lt__, __le__ = primitive("less"), primitive("less_equal")
+    __add__, __sub__ = primitive("add"), primitive("subtract")
+    __mul__, __truediv__ = primitive("multiply"), primitive("divide")
+    __and__, __or__, __xor__ = primitive("bitwise_and"), primitive("bitwise_or"), primitive("bitwise_xor")
+    __gt__, __ge__ = _reflected("less"), _reflected("less_equal")
+    __rsub__, __rtruediv__ = _reflected("subtract"), _reflected("divide")
+    __neg__, __abs__, __invert__ = primitive("negative"), primitive("absolute"), primitive("invert")

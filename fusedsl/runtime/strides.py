@@ -27,5 +27,5 @@ def is_c_contiguous(array: Any) -> bool:
 
 def offset_bounds(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     """How far the lowest and the highest element lie from the first."""
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True) if extent]
-    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+    spans = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True) if extent]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)

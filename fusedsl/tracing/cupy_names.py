@@ -41,13 +41,13 @@ def substitute_for(value: Any, watcher: Watcher) -> Any:
         if value is getattr(sys.modules.get(name), "get_array_module", None):
             return functools.partial(_array_module, watcher, name, host)
     for name, host in _HOST_MODULES.items():
-        if (module := sys.modules.get(name)) and (twin := _twins(module, host).get(id(value))):
-            return twin if isinstance(twin, np.ufunc) else _on_gpu(value, twin, watcher)
+        if (module := sys.modules.get(name)) and (peer := _peers(module, host).get(id(value))):
+            return peer if isinstance(peer, np.ufunc) else _on_gpu(value, peer, watcher)
     return None
 
 
 @functools.lru_cache(maxsize=16)
-def _twins(module: ModuleType, host_name: str) -> dict[int, Any]:
+def _peers(module: ModuleType, host_name: str) -> dict[int, Any]:
     """By the id of each of the module's own functions, the pure function of that name on the host."""
     try:
         host = vars(importlib.import_module(host_name))
@@ -55,9 +55,9 @@ def _twins(module: ModuleType, host_name: str) -> dict[int, Any]:
         return {}
     pairs = ((own, host.get(name)) for name, own in vars(module).items() if not name.startswith("_"))
     return {
-        id(own): twin
-        for own, twin in pairs
-        if own is not twin and callable(twin) and not isinstance(twin, type) and purity.is_constant(twin)
+        id(own): peer
+        for own, peer in pairs
+        if own is not peer and callable(peer) and not isinstance(peer, type) and purity.is_constant(peer)
     }
 
 
@@ -85,8 +85,8 @@ class _ArrayType(Opaque):
         return _is_on_gpu(instance) if is_proxy(instance) else isinstance(instance, self._real)
 
 
-def _on_gpu(real: Callable[..., Any], twin: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
-    """`twin`, but what it makes from nothing or from host arrays is on the GPU."""
+def _on_gpu(real: Callable[..., Any], peer: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
+    """`peer`, but what it makes from nothing or from host arrays is on the GPU."""
     session = watcher.session
 
     def adopted(leaf: Any) -> Any:
@@ -108,7 +108,7 @@ def _on_gpu(real: Callable[..., Any], twin: Callable[..., Any], watcher: Watcher
         stays = any(
             is_proxy(leaf) and read(leaf).node.device not in (None, "cpu") for leaf in leaves_of(args)
         )
-        result = for_constant(twin)(*args, **kwargs)
+        result = for_constant(peer)(*args, **kwargs)
         return result if stays else map_leaves(placed, result)
 
     return substitute

@@ -61,11 +61,9 @@ def keep(step: Scheduled, winner: Schedule, trials: Sequence[Trial]) -> None:
             _unwritten[path] = winner
     except OSError as error:
         _unwritten[path] = winner
-        _warn(
-            path.parent,
-            f"tuning results cannot be kept in {path.parent} ({error.strerror or error}), so each process "
-            "tunes again. Set FUSEDSL_TUNING_DIR to a folder that you can write.",
-        )
+        fault = f"tuning results cannot be kept in {path.parent} ({error.strerror or error})"
+        advice = "Set FUSEDSL_TUNING_DIR to a folder that you can write."
+        warn_once(path.parent, _warned_about, f"{fault}, so each process tunes again. {advice}")
 
 
 def _class_of(step: Scheduled) -> dict[str, Any]:
@@ -113,7 +111,8 @@ def _read(path: Path, step: Scheduled) -> Schedule | None:
         fault = f"cannot be read ({error.strerror or error})"
     except (ValueError, TypeError, KeyError, RecursionError):
         fault = "is damaged"
-    _warn(path, f"the tuning result {path} {fault}. It is left alone; until it is moved, each process tunes.")
+    advice = "It is left alone; until it is moved, each process tunes."
+    warn_once(path, _warned_about, f"the tuning result {path} {fault}. {advice}")
     return None
 
 
@@ -141,7 +140,3 @@ def _create(path: Path, text: str) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         os.link(draft.name, path)
-
-
-def _warn(about: Path, message: str) -> None:
-    warn_once(about, _warned_about, message)

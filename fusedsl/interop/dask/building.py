@@ -67,11 +67,11 @@ def build(
     lazy: Container[Node],
     orders: Mapping[Node, Order] | None = None,
 ) -> list[Any]:
-    builder = _Builder(setting, Partition(setting.flow, wanted, setting.options.controls, lazy), orders or {})
-    return [builder.array(node) for node in wanted]
+    built = _Arrays(setting, Partition(setting.flow, wanted, setting.options.controls, lazy), orders or {})
+    return [built.array(node) for node in wanted]
 
 
-class _Builder:
+class _Arrays:
     def __init__(self, setting: Setting, partition: Partition, orders: Mapping[Node, Order]) -> None:
         self.setting, self.flow, self.partition, self.orders = setting, setting.flow, partition, orders
         self._arrays: dict[Node, Any] = {}

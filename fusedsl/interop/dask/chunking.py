@@ -106,11 +106,11 @@ def settled(shape: Any, preference: Preference, models: Sequence[Chunks]) -> Chu
     """With the open choices made, after the example of the arguments' chunks."""
     if None not in preference:
         return preference  # type: ignore[return-value]
-    twin = next((chunks for chunks in models if tuple(map(sum, chunks)) == shape), None)
+    model = next((chunks for chunks in models if tuple(map(sum, chunks)) == shape), None)
 
     def choice(axis: int) -> Cuts:
-        if twin:
-            return twin[axis]
+        if model:
+            return model[axis]
         full, rest = divmod(shape[axis], LONGEST_CHUNK)
         even = (LONGEST_CHUNK,) * full + (rest,) * bool(rest or not full)
         return next((cuts for chunks in models for cuts in chunks if sum(cuts) == shape[axis]), even)

@@ -98,22 +98,14 @@ class DaskExecutor(KernelExecutor):
                 known[node] = self._node_of(inputs[slot], node.device)
                 continue
             sized_by = (inputs[each.attr] for each in in_order(node.shape) if each.op == "given")
-            is_lazy = flow.lazy.isdisjoint(known[arg] for arg in node.args) and Deferred in map(
-                type, sized_by
-            )
-            newest = len(flow.graph.nodes)
+            follows_lazy = not flow.lazy.isdisjoint(known[arg] for arg in node.args)
+            is_lazy, newest = not follows_lazy and Deferred in map(type, sized_by), len(flow.graph.nodes)
             made = known[node] = flow.translated(node, known, facts, is_lazy=is_lazy)
-            if (
-                origin
-                and origin.call
-                and node in origin.results
-                and made.id >= newest
-                and 0 not in made.shape
-            ):
+            is_new = made.id >= newest and 0 not in made.shape
+            if is_new and origin and origin.call and node in origin.results:
                 leaves = tuple(known[x] if type(x) is Node else facts.peek(x) for x in origin.call.leaves)
-                flow.calls[made] = LibraryResult(
-                    origin, origin.call._replace(leaves=leaves), origin.results.index(node)
-                )
+                call = origin.call._replace(leaves=leaves)
+                flow.calls[made] = LibraryResult(origin, call, origin.results.index(node))
         flow.graph.recording = None
         for piece in program.pieces[done:]:
             self.last_results = self._finish(piece, known, inputs, piece is program.pieces[-1])

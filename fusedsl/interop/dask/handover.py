@@ -59,10 +59,10 @@ def _view(node: Node, source: Any) -> Any:
     for at, (start, steps) in enumerate(node.attr):
         if len(steps) == 2:
             (axis, step), *steps = sorted(steps, key=lambda each: shape[each[0]])
-            reach = step * (shape[axis] - 1)
-            source = da.lib.stride_tricks.sliding_window_view(source, abs(reach) + 1, at)
-            windows.append((axis, _slice(max(-reach, 0), step, shape[axis])))
-            start += min(reach, 0)
+            span = step * (shape[axis] - 1)
+            source = da.lib.stride_tricks.sliding_window_view(source, abs(span) + 1, at)
+            windows.append((axis, _slice(max(-span, 0), step, shape[axis])))
+            start += min(span, 0)
         key.append(_slice(start, steps[0][1], shape[steps[0][0]]) if steps else start)
         axes += [axis for axis, _ in steps]
     picked = source[(*key, *(piece for _, piece in windows))]

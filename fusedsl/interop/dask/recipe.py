@@ -154,8 +154,11 @@ class Task:
         return results[0] if self.is_single else (*results, tuple(each.stop - each.start for each in place))
 
 
-def only_block(blocks: Any) -> Any:
-    """Dask wraps a block in a list for each of its axes that the result lacks."""
-    while type(blocks) is list:
-        (blocks,) = blocks
-    return blocks
+def blocks_in(nested: Any) -> list[Any]:
+    """Dask wraps blocks in a list for each of their axes that the result lacks."""
+    return [block for each in nested for block in blocks_in(each)] if type(nested) is list else [nested]
+
+
+def only_block(nested: Any) -> Any:
+    (block,) = blocks_in(nested)
+    return block

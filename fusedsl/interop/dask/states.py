@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from fusedsl.driver.pipeline import Driver
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.primitives import FOLDS
 from fusedsl.interop.dask import devices
-from fusedsl.interop.dask.recipe import Along, in_chunk
+from fusedsl.interop.dask.recipe import Along, blocks_in, in_chunk
 from fusedsl.runtime.cuda.foreign import is_device_array
 
 State = tuple[Any, ...]
@@ -68,14 +68,6 @@ def _run(function: Callable[..., Any], sample: Any, *args: Any) -> Any:
         return function(*args)
 
 
-def _blocks(nested: Any) -> Iterator[Any]:
-    if type(nested) is list:
-        for each in nested:
-            yield from _blocks(each)
-    else:
-        yield nested
-
-
 class Tree(NamedTuple):
     """The three functions of a `dask.array.reduction`, for reductions over the same axes of a grid."""
 
@@ -89,7 +81,7 @@ class Tree(NamedTuple):
         def merged(op: str, states: Sequence[State]) -> State:
             return functools.reduce(lambda a, b: _run(_merge, a[-1], op, a, b), states)
 
-        by_reduction = zip(self.reductions, zip(*_blocks(blocks), strict=True), strict=True)
+        by_reduction = zip(self.reductions, zip(*blocks_in(blocks), strict=True), strict=True)
         return tuple(merged(each.op, states) for each, states in by_reduction)
 
     def aggregate(self, blocks: Any, axis: Any, keepdims: bool) -> tuple[Any, ...]:

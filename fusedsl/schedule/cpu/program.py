@@ -75,14 +75,7 @@ class Program:
 
     @cached_property
     def key(self) -> str:
-        variant = (
-            self.whole_lines,
-            self.one_block,
-            self.cached_rows,
-            self.ordered_extrema,
-            self.offset_dtype,
-        )
-        return f"{self.target} {self.layout} {self.schedule} {variant} {self.body.description}"
+        return repr(self)
 
     @cached_property
     def loops(self) -> LoopSchedule:

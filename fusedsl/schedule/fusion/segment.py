@@ -78,16 +78,16 @@ class Segment:
         reduced = leaves(self.reduced)
         return [a for a in leaves(self.axes) if level == "point" or (a in reduced) == (level == "column")]
 
-    def join(self, candidate: Candidate, twin: Node | None = None) -> Reason | None:
-        """Take the candidate in, or say why not. `twin` is a member whose loops have its shape."""
+    def join(self, candidate: Candidate, like: Node | None = None) -> Reason | None:
+        """Take the candidate in, or say why not. `like` is a member whose loops have its shape."""
         if len(self.members) >= MAX_MEMBERS:
             return Reason(f"a segment computes at most {MAX_MEMBERS} results")
         sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
         runs = self._alignment(candidate)
         if runs is None:
             return Reason("it reads the earlier result at other points than those that compute it")
-        if twin:
-            runs += zip(candidate.dims, self.members[twin].dims, strict=True)
+        if like:
+            runs += zip(candidate.dims, self.members[like].dims, strict=True)
         level = self._level(candidate, sources)
         mapping = level and self._match(candidate, runs, level)
         if not level or mapping is None:

@@ -85,7 +85,7 @@ class Segmenter:
         for sibling in itertools.islice(reversed(siblings), SEGMENTS_TRIED):
             options.setdefault(sibling, siblings[sibling])
         reasons = []
-        for step, twin in options.items():
+        for step, like in options.items():
             too_early = bool(producers) and self._positions[producers[0]] > self._positions[step]
             reason = self._obstacle(step, device, stretch)
             if not reason and any(
@@ -95,7 +95,7 @@ class Segmenter:
             if not reason and too_early and step in self._needed:
                 reason = Reason("it needs a later step that needs the segment before")
             if not reason and isinstance(step, Segment):
-                reason = step.join(candidate, twin)
+                reason = step.join(candidate, like)
             if not reason:
                 if too_early:
                     self._positions[step] = next(self._clock)

@@ -12,15 +12,7 @@ import numpy as np
 from fusedsl.graph.dtypes import BOOL, FLOAT64, DType, is_float
 from fusedsl.graph.terms import Term
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import (
-    as_array,
-    can_write,
-    fresh,
-    read,
-    require_writeable,
-    term_of,
-    write,
-)
+from fusedsl.tracing.arrays import as_array, can_write, fresh, read, require_writeable, term_of, write
 from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import creation, library

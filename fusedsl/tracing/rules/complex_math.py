@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from fusedsl.graph.dtypes import INT32
 from fusedsl.graph.terms import Term
-from fusedsl.tracing.rules.real_math import Formula
+from fusedsl.tracing.rules.real_math import Formula, whole_power
 
 
 def _multiply(a: Term, b: Term) -> Term:
@@ -16,18 +17,15 @@ def _multiply(a: Term, b: Term) -> Term:
 def _multiply_as_c(a: Term, b: Term) -> Term:
     """In C, and so in NumPy's powers, an infinite factor gives an infinite product even beside a NaN."""
 
-    def is_infinite(z: Term) -> Term:
-        return z.real.is_infinite() | z.imag.is_infinite()
-
     def direction(z: Term) -> Term:
         def of(x: Term) -> Term:
-            size = is_infinite(z).where(x.is_infinite().cast(x.dtype), x.is_nan().where(0, x))
+            size = _is_infinite(z).where(x.is_infinite().cast(x.dtype), x.is_nan().where(0, x))
             return size.apply("copysign", x)
 
         return of(z.real).plus_imaginary(of(z.imag))
 
     product = _multiply(a, b)
-    is_lost = product.real.is_nan() & product.imag.is_nan() & (is_infinite(a) | is_infinite(b))
+    is_lost = product.real.is_nan() & product.imag.is_nan() & (_is_infinite(a) | _is_infinite(b))
     return is_lost.where(_scaled(_multiply(direction(a), direction(b)), math.inf), product)
 
 
@@ -104,6 +102,10 @@ def _is_nan(z: Term) -> Term:
     return z.real.is_nan() | z.imag.is_nan()
 
 
+def _is_infinite(z: Term) -> Term:
+    return z.real.is_infinite() | z.imag.is_infinite()
+
+
 def _is_zero(z: Term) -> Term:
     return z.real.equals(0) & z.imag.equals(0)
 
@@ -145,12 +147,8 @@ def _hyperbolic(z: Term, of_real: str, of_imaginary: str) -> Term:
     return real.plus_imaginary(part(of_imaginary, y.apply("sin")))
 
 
-def _sinh(z: Term) -> Term:
-    return _hyperbolic(z, "sinh", "cosh")
-
-
-def _cosh(z: Term) -> Term:
-    return _hyperbolic(z, "cosh", "sinh")
+_sinh = functools.partial(_hyperbolic, of_real="sinh", of_imaginary="cosh")
+_cosh = functools.partial(_hyperbolic, of_real="cosh", of_imaginary="sinh")
 
 
 def _tanh(z: Term) -> Term:
@@ -226,12 +224,9 @@ def constant_power(z: Term, exponent: float) -> Term:
         return short_cuts[exponent](z)  # type: ignore[no-any-return]
     if exponent != int(exponent) or abs(exponent) >= _WHOLE_POWERS:
         return _at_zero(z, z.like(exponent), _exp(_scaled(_log(z), exponent)))
-    product = None if 0 <= exponent <= _SHORT_POWERS else z.like(1)
-    square, rest = z, abs(int(exponent))
-    while rest:
-        if rest & 1:
-            product = square if product is None else _multiply(product, square)
-        square, rest = _multiply(square, square), rest >> 1
+    product = whole_power(
+        z, abs(int(exponent)), _multiply, None if 0 <= exponent <= _SHORT_POWERS else z.like(1)
+    )
     if product is None:
         return z.like(1)
     return _at_zero(z, z.like(exponent), _divide(z.like(1), product) if exponent < 0 else product)
@@ -277,6 +272,6 @@ COMPLEX: dict[str, Formula] = {
     "fmax": lambda a, b: (_is_nan(b) | _less_equal(b, a)).where(a, b),
     "fmin": lambda a, b: (_is_nan(b) | _less_equal(a, b)).where(a, b),
     "isnan": _is_nan,
-    "isinf": lambda z: z.real.is_infinite() | z.imag.is_infinite(),
+    "isinf": _is_infinite,
     "isfinite": lambda z: _is_finite(z.real) & _is_finite(z.imag),
 }

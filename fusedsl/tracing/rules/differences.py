@@ -11,7 +11,7 @@ import numpy as np
 from fusedsl.graph.dtypes import widened
 from fusedsl.tracing.arrays import as_array
 from fusedsl.tracing.numbers import force
-from fusedsl.tracing.rules.joining import concatenate, cut
+from fusedsl.tracing.rules.joining import concatenate, cut, slab
 from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import RULES, along_axis, axes_of, axis_of, fusable, rule
 from fusedsl.tracing.session import NotFusable
@@ -27,10 +27,9 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     if n < 0 or not result.ndim:
         raise ValueError("diff takes an order that is not negative, and an array with an axis")
     axis = axis_of(axis, result.ndim)
-    edge = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
     pieces = [as_array(each) for each in (prepend, result, append) if each is not None]
     if len(pieces) > 1:
-        result = concatenate([each if each.ndim else np.broadcast_to(each, edge) for each in pieces], axis)
+        result = concatenate([each if each.ndim else slab(each, result, axis, 1) for each in pieces], axis)
     difference = np.not_equal if result.dtype == bool else np.subtract
     for _ in range(n):
         result = difference(cut(result, axis, 1), cut(result, axis, 0, -1))

@@ -11,14 +11,7 @@ import numpy as np
 from fusedsl.graph.dtypes import BOOL, INT64
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Coordinate, along
-from fusedsl.tracing.arrays import (
-    as_array,
-    current,
-    fresh,
-    read,
-    user_number,
-    viewed,
-)
+from fusedsl.tracing.arrays import as_array, current, fresh, read, user_number, viewed
 from fusedsl.tracing.numbers import as_size, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions

@@ -26,6 +26,11 @@ def cut(array: Any, axis: int, start: Any = None, stop: Any = None, step: Any = 
     return array[(*[slice(None)] * axis, slice(start, stop, step))]
 
 
+def slab(values: Any, array: Any, axis: int, width: Any) -> Any:
+    """`values`, broadcast to a piece that can join `array` along `axis`."""
+    return np.broadcast_to(values, (*array.shape[:axis], width, *array.shape[axis + 1 :]))
+
+
 @rule(np.concatenate)
 def concatenate(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
@@ -124,8 +129,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     array, axis, place = _one_place(arr, obj, axis, 1)
     if np.ndim(values):
         raise NotFusable("it inserts more than one value")
-    shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
-    inserted = np.broadcast_to(fresh(term_of(values, array.dtype)), shape)
+    inserted = slab(fresh(term_of(values, array.dtype)), array, axis, 1)
     return concatenate([cut(array, axis, 0, place), inserted, cut(array, axis, place)], axis)
 
 
@@ -237,10 +241,9 @@ def _margins(array: Any, axis: int, before: Any, after: Any, mode: str) -> list[
     """Both margins as views, where they are no wider than the array."""
     extent, skipped = array.shape[axis], int(mode == "reflect")
     if mode == "edge":
-        ends = (cut(array, axis, 0, 1), before), (cut(array, axis, -1), after)
         return [
-            np.broadcast_to(end, (*array.shape[:axis], width, *array.shape[axis + 1 :]))
-            for end, width in ends
+            slab(cut(array, axis, 0, 1), array, axis, before),
+            slab(cut(array, axis, -1), array, axis, after),
         ]
     if max(before, after) > extent - skipped:
         return None
@@ -278,11 +281,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         if before == 0 and after == 0:
             continue
         if mode == "constant":
-            shapes = [(*result.shape[:axis], width, *result.shape[axis + 1 :]) for width in (before, after)]
-            values = [fresh(term_of(as_array(value), array.dtype)) for value in fills[axis]]
-            margins: Any = [
-                np.broadcast_to(value, shape) for value, shape in zip(values, shapes, strict=True)
-            ]
+            first, last = (fresh(term_of(as_array(value), array.dtype)) for value in fills[axis])
+            margins: Any = [slab(first, result, axis, before), slab(last, result, axis, after)]
         elif result.shape[axis] == 0:
             raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
         else:

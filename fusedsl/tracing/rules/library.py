@@ -72,12 +72,12 @@ def _sorted(function: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: 
     )
 
 
-def _register(implementation: Rule, *functions: Any) -> None:
+def register(implementation: Rule, *functions: Any) -> None:
     for function in functions:
         library_rule(function)(functools.partial(implementation, function))
 
 
-_register(_sorted, np.sort, np.argsort)
+register(_sorted, np.sort, np.argsort)
 
 
 def _reduced_shape(array: Any, axis: Any, keepdims: Any) -> list[Any]:
@@ -111,8 +111,8 @@ def _is_float_scalar(value: Any) -> bool:
     return isinstance(peek(value), float)
 
 
-_register(_median, np.median, np.nanmedian)
-_register(_quantile, np.quantile, np.percentile, np.nanquantile, np.nanpercentile)
+register(_median, np.median, np.nanmedian)
+register(_quantile, np.quantile, np.percentile, np.nanquantile, np.nanpercentile)
 
 
 def _transformed(function: Any, array: Any, sizes: Any, axes: Sequence[int], options: Any) -> Any:
@@ -153,8 +153,8 @@ def _fftn(function: Any, a: Any, s: Any = None, axes: Any = None, norm: Any = No
 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _register(_fft, getattr(np.fft, _name))
-    _register(_fftn, getattr(np.fft, _name + "2"), getattr(np.fft, _name + "n"))
+    register(_fft, getattr(np.fft, _name))
+    register(_fftn, getattr(np.fft, _name + "2"), getattr(np.fft, _name + "n"))
 
 
 def _on_square_matrices(function: Any, a: Any) -> Any:
@@ -164,7 +164,7 @@ def _on_square_matrices(function: Any, a: Any) -> Any:
     return library_result(function, (a,), {}, a.shape[: result.ndim], result.dtype)
 
 
-_register(_on_square_matrices, np.linalg.inv, np.linalg.cholesky, np.linalg.det)
+register(_on_square_matrices, np.linalg.inv, np.linalg.cholesky, np.linalg.det)
 
 
 @library_rule(np.linalg.solve)

@@ -14,7 +14,7 @@ from fusedsl.graph.dtypes import DType, widened
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.tracing.arrays import as_array, current, viewed
 from fusedsl.tracing.numbers import as_size, force, is_number, peek, stand_in
-from fusedsl.tracing.rules.library import library_result
+from fusedsl.tracing.rules.library import library_result, register
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, library_rule, rule, sample
 from fusedsl.tracing.session import NotFusable
 
@@ -49,22 +49,17 @@ def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
     return deliver(_contracted(np.matmul, a, b, shape), out and out[0])
 
 
-@library_rule(np.dot)
-def dot(a: Any, b: Any) -> Any:
+def _dot(function: Any, a: Any, b: Any) -> Any:
+    """`np.dot` and `np.inner` differ only in the axis of `b` that they sum over."""
     a, b = as_array(a), as_array(b)
     if not a.ndim or not b.ndim:
         return a * b
-    _require_match("dot", a, b, -min(b.ndim, 2))
-    return _contracted(np.dot, a, b, [*a.shape[:-1], *b.shape[:-2], *(b.shape[-1:] if b.ndim > 1 else ())])
+    axis = max(b.ndim - (2 if function is np.dot else 1), 0)
+    _require_match(function.__name__, a, b, axis)
+    return _contracted(function, a, b, [*a.shape[:-1], *b.shape[:axis], *b.shape[axis + 1 :]])
 
 
-@library_rule(np.inner)
-def inner(a: Any, b: Any) -> Any:
-    a, b = as_array(a), as_array(b)
-    if not a.ndim or not b.ndim:
-        return a * b
-    _require_match("inner", a, b, -1)
-    return _contracted(np.inner, a, b, [*a.shape[:-1], *b.shape[:-1]])
+register(_dot, np.dot, np.inner)
 
 
 @rule(np.vdot)

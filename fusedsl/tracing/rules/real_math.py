@@ -9,14 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT32, INT32, DType
-from fusedsl.graph.primitives import ELEMENTWISE, FLOATS
-from fusedsl.graph.terms import Term
+from fusedsl.graph.primitives import ELEMENTWISE, FLOATS, NUMBERS
+from fusedsl.graph.terms import Term, primitive
 
 Formula = Callable[..., Any]  # from terms to a term, or to a tuple of them
-
-
-def _primitive(name: str) -> Formula:
-    return lambda first, *rest: first.apply(name, *rest)
 
 
 def _unsigned(dtype: DType) -> DType:
@@ -32,11 +28,7 @@ def _always(answer: bool) -> Formula:
 
 
 _ANY_NUMBER: dict[str, Formula] = {
-    **{
-        name: _primitive(name)
-        for name in ["add", "subtract", "multiply", "negative", "absolute", "minimum", "maximum"]
-    },
-    **{name: _primitive(name) for name in ("equal", "not_equal", "less", "less_equal")},
+    **{name: primitive(name) for name, each in ELEMENTWISE.items() if each.types == NUMBERS},
     "greater": lambda a, b: a > b,
     "greater_equal": lambda a, b: a >= b,
     "positive": _same,
@@ -52,7 +44,7 @@ LOGICAL: dict[str, Formula] = {
 }
 
 _ANY_BITS: dict[str, Formula] = {
-    **{name: _primitive(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")},
+    **{name: primitive(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")},
     **dict.fromkeys(("floor", "ceil", "trunc"), _same),
     "isnan": _always(False),
     "isinf": _always(False),
@@ -61,8 +53,8 @@ _ANY_BITS: dict[str, Formula] = {
 
 BOOLEAN: dict[str, Formula] = {
     **_ANY_BITS,
-    **dict.fromkeys(("add", "maximum", "fmax"), _primitive("bitwise_or")),
-    **dict.fromkeys(("multiply", "minimum", "fmin"), _primitive("bitwise_and")),
+    **dict.fromkeys(("add", "maximum", "fmax"), primitive("bitwise_or")),
+    **dict.fromkeys(("multiply", "minimum", "fmin"), primitive("bitwise_and")),
     "absolute": _same,
     "equal": lambda a, b: ~(a ^ b),
     "not_equal": lambda a, b: a ^ b,
@@ -120,8 +112,8 @@ def _lcm(a: Term, b: Term) -> Term:
 INTEGER: dict[str, Formula] = {
     **_ANY_NUMBER,
     **_ANY_BITS,
-    "fmax": _primitive("maximum"),
-    "fmin": _primitive("minimum"),
+    "fmax": primitive("maximum"),
+    "fmin": primitive("minimum"),
     "divmod": _integer_divmod,
     "floor_divide": lambda a, b: _integer_divmod(a, b)[0],
     "remainder": lambda a, b: _integer_divmod(a, b)[1],
@@ -211,10 +203,10 @@ def _times_log(logarithm: str) -> Formula:
 
 FLOAT: dict[str, Formula] = {
     **_ANY_NUMBER,
-    **{name: _primitive(name) for name, primitive in ELEMENTWISE.items() if primitive.types == FLOATS},
+    **{name: primitive(name) for name, each in ELEMENTWISE.items() if each.types == FLOATS},
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (x.dtype.type(math.pi) / x.dtype.type(180))),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (x.dtype.type(180) / x.dtype.type(math.pi))),
-    "float_power": _primitive("power"),
+    "float_power": primitive("power"),
     "hypot": _hypot,
     "fabs": abs,
     "reciprocal": lambda x: 1 / x,
@@ -270,15 +262,20 @@ def _half_spacing(x: Term) -> Term:
 FLOAT16: dict[str, Formula] = {"nextafter": _half_nextafter, "spacing": _half_spacing}
 
 
+def whole_power(base: Term, exponent: int, multiply: Formula, product: Term | None) -> Term | None:
+    """`product` times the power, by squaring. None stands for a 1 that is never multiplied."""
+    while exponent:
+        if exponent & 1:
+            product = base if product is None else multiply(product, base)
+        base, exponent = multiply(base, base), exponent >> 1
+    return product
+
+
 def constant_power(base: Term, exponent: float, *, fastmath: bool) -> Term | None:
     """A power as multiplications and roots, where those are exact or stay within 4 ULP."""
     is_integer = base.dtype.kind in "iu"
     if exponent == int(exponent) and 0 <= exponent <= (64 if fastmath or is_integer else 4):
-        result, square, rest = None, base, int(exponent)
-        while rest:
-            if rest & 1:
-                result = square if result is None else result * square
-            square, rest = square * square, rest >> 1
+        result = whole_power(base, int(exponent), Term.__mul__, None)
         return base.like(1) if result is None else result
     if is_integer:
         return None

@@ -101,8 +101,17 @@ def _requested(dtype: Any) -> DType | None:
     return None if dtype is None else fusable(dtype)
 
 
-def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
-    ufunc = _UFUNCS[op]
+def _fold(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = _ABSENT,
+    where: Any = True,
+) -> Any:
+    ufunc, over = _UFUNCS[op], Reducing(a, axis, keepdims, where)
     result_type = _result_type(ufunc.reduce, over.array.dtype, _requested(dtype))
     if initial is None and op not in ("min", "max"):
         raise NotFusable("initial=None is not covered")
@@ -135,21 +144,8 @@ def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     return over.result(total.cast(result_type), out)
 
 
-def _total(
-    op: str,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = _ABSENT,
-    where: Any = True,
-) -> Any:
-    return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
-
-
 def _without_dtype(op: str, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return _total(op, a, axis, None, *args, **kwargs)
+    return _fold(op, a, axis, None, *args, **kwargs)
 
 
 def _position(op: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
@@ -163,7 +159,7 @@ def _position(op: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: A
 
 
 for _op in _UFUNCS:
-    RULES[getattr(np, _op)] = functools.partial(_total if _op in ("sum", "prod") else _without_dtype, _op)
+    RULES[getattr(np, _op)] = functools.partial(_fold if _op in ("sum", "prod") else _without_dtype, _op)
 RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
 RULES[np.argmin], RULES[np.argmax] = (functools.partial(_position, op) for op in ("argmin", "argmax"))
 
@@ -178,15 +174,14 @@ def ufunc_reduce(
     initial: Any = _ABSENT,
     where: Any = True,
 ) -> Any:
-    over = Reducing(array, axis, keepdims, where)
-    op = _FOLD_OF.get(ufunc)
-    if over.array.dtype == BOOL and dtype is None:
+    array, op = as_array(array), _FOLD_OF.get(ufunc)
+    if array.dtype == BOOL and dtype is None:
         op = op or _FOLD_OF_BOOLEANS.get(ufunc)
     if op:
-        return _fold(op, over, dtype, out and out[0], initial)
+        return _fold(op, array, axis, dtype, out and out[0], keepdims, initial, where)
     if ufunc not in _SKIPPING_NANS or dtype is not None or initial is not _ABSENT or where is not True:
         raise NotFusable
-    return _SKIPPING_NANS[ufunc](over.array, over.axes, out and out[0], keepdims)
+    return _SKIPPING_NANS[ufunc](array, Reducing(array, axis, keepdims).axes, out and out[0], keepdims)
 
 
 def _mean(over: Reducing, term: Term) -> Term:

@@ -13,16 +13,7 @@ from fusedsl.graph.dtypes import part_of
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.runtime.arrays import needs_staging
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import (
-    as_array,
-    current,
-    extended,
-    fresh,
-    read,
-    reshaped,
-    strides_of,
-    viewed,
-)
+from fusedsl.tracing.arrays import as_array, current, extended, fresh, read, reshaped, strides_of, viewed
 from fusedsl.tracing.numbers import as_size, force, peek, stand_in
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import (
@@ -164,18 +155,15 @@ def squeeze(a: Any, axis: Any = None) -> Any:
     )
 
 
-def _register_atleast(function: Any, keys: dict[int, Any]) -> None:
-    @rule(function)
-    def atleast(*arrays: Any) -> Any:
-        results = [
-            array[keys[array.ndim]] if array.ndim in keys else array for array in map(as_array, arrays)
-        ]
-        return results[0] if len(results) == 1 else tuple(results)
+def _at_least(keys: dict[int, Any], *arrays: Any) -> Any:
+    """`keys` has, for each rank that is too low, the index that adds the missing axes."""
+    results = [array[keys[array.ndim]] if array.ndim in keys else array for array in map(as_array, arrays)]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-_register_atleast(np.atleast_1d, {0: None})
-_register_atleast(np.atleast_2d, {0: (None, None), 1: None})
-_register_atleast(np.atleast_3d, {0: (None, None, None), 1: (None, ..., None), 2: (..., None)})
+RULES[np.atleast_1d] = functools.partial(_at_least, {0: None})
+RULES[np.atleast_2d] = functools.partial(_at_least, {0: (None, None), 1: None})
+RULES[np.atleast_3d] = functools.partial(_at_least, {0: (None,) * 3, 1: (None, ..., None), 2: (..., None)})
 
 
 @rule(np.broadcast_to)

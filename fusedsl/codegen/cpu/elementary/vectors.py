@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 from llvmlite import ir
 
@@ -77,6 +77,13 @@ class _Vector:
     def _of(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.value.type.count)
 
+    def _constant(self, number: Any) -> ir.Value:
+        return _splat(self.value.type, str(number))
+
+    def _apply(self, instruction: str, other: Any) -> Self:
+        operand = other.value if isinstance(other, _Vector) else self._constant(other)
+        return replace(self, value=getattr(self.builder, instruction)(self.value, operand))
+
     def _intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         vector = self.value.type
         return call(
@@ -84,55 +91,42 @@ class _Vector:
         )
 
 
-class Mask(_Vector):
-    def __and__(self, other: Mask) -> Mask:
-        return Mask(self.context, self.builder.and_(self.value, other.value))
+class _Bitwise(_Vector):
+    def __and__(self, other: Self | int) -> Self:
+        return self._apply("and_", other)
 
-    def __or__(self, other: Mask) -> Mask:
-        return Mask(self.context, self.builder.or_(self.value, other.value))
+    def __or__(self, other: Self | int) -> Self:
+        return self._apply("or_", other)
 
-    def __xor__(self, other: Mask) -> Mask:
-        return Mask(self.context, self.builder.xor(self.value, other.value))
+    def __xor__(self, other: Self | int) -> Self:
+        return self._apply("xor", other)
 
+
+class Mask(_Bitwise):
     def __invert__(self) -> Mask:
-        return Mask(self.context, self.builder.xor(self.value, _splat(self.value.type, "true")))
+        return self._apply("xor", "true")
 
     def any(self) -> ir.Value:
         return self._intrinsic("vector.reduce.or", ir.IntType(1), self.value)
 
 
-class Bits(_Vector):
+class Bits(_Bitwise):
     """Integers as wide as the floats that they came from. They wrap, and `>>` shifts zeros in."""
 
-    def _apply(self, instruction: Callable[..., Any], other: Bits | int) -> Bits:
-        return Bits(self.context, instruction(self.value, self._operand(other)))
-
-    def _operand(self, other: Bits | int) -> ir.Value:
-        return other.value if isinstance(other, Bits) else _splat(self.value.type, str(other))
-
     def __add__(self, other: Bits | int) -> Bits:
-        return self._apply(self.builder.add, other)
-
-    def __and__(self, other: Bits | int) -> Bits:
-        return self._apply(self.builder.and_, other)
-
-    def __or__(self, other: Bits | int) -> Bits:
-        return self._apply(self.builder.or_, other)
-
-    def __xor__(self, other: Bits | int) -> Bits:
-        return self._apply(self.builder.xor, other)
+        return self._apply("add", other)
 
     def __lshift__(self, count: int) -> Bits:
-        return self._apply(self.builder.shl, count)
+        return self._apply("shl", count)
 
     def __rshift__(self, count: int) -> Bits:
-        return self._apply(self.builder.lshr, count)
+        return self._apply("lshr", count)
 
     def is_negative(self) -> Mask:
-        return Mask(self.context, self.builder.icmp_signed("<", self.value, self._operand(0)))
+        return Mask(self.context, self.builder.icmp_signed("<", self.value, self._constant(0)))
 
     def is_at_least(self, unsigned: int) -> Mask:
-        return Mask(self.context, self.builder.icmp_unsigned(">=", self.value, self._operand(unsigned)))
+        return Mask(self.context, self.builder.icmp_unsigned(">=", self.value, self._constant(unsigned)))
 
     def as_real(self) -> Real:
         element = ir.DoubleType() if self.value.type.element.width == 64 else ir.FloatType()
@@ -146,14 +140,11 @@ class Real(_Vector):
     def format(self) -> Format:
         return DOUBLE if isinstance(self.value.type.element, ir.DoubleType) else SINGLE
 
-    def like(self, other: Real | float) -> Real:
-        if isinstance(other, Real):
-            return other
-        digits = struct.pack(">d", self.format.round(other)).hex().upper()
-        return Real(self.context, _splat(self.value.type, f"0x{digits}"))
+    def _constant(self, number: float) -> ir.Value:
+        return super()._constant("0x" + struct.pack(">d", self.format.round(number)).hex().upper())
 
-    def _apply(self, instruction: Callable[..., Any], other: Real | float) -> Real:
-        return Real(self.context, instruction(self.value, self.like(other).value))
+    def like(self, other: Real | float) -> Real:
+        return other if isinstance(other, Real) else Real(self.context, self._constant(other))
 
     def _compare(self, relation: str, other: Real | float) -> Mask:
         return Mask(self.context, self.builder.fcmp_ordered(relation, self.value, self.like(other).value))
@@ -163,19 +154,19 @@ class Real(_Vector):
         return Real(self.context, self._intrinsic(name, self.value.type, self.value, *operands))
 
     def __add__(self, other: Real | float) -> Real:
-        return self._apply(self.builder.fadd, other)
+        return self._apply("fadd", other)
 
     def __sub__(self, other: Real | float) -> Real:
-        return self._apply(self.builder.fsub, other)
+        return self._apply("fsub", other)
 
     def __rsub__(self, other: float) -> Real:
         return self.like(other) - self
 
     def __mul__(self, other: Real | float) -> Real:
-        return self._apply(self.builder.fmul, other)
+        return self._apply("fmul", other)
 
     def __truediv__(self, other: Real | float) -> Real:
-        return self._apply(self.builder.fdiv, other)
+        return self._apply("fdiv", other)
 
     def __rtruediv__(self, other: float) -> Real:
         return self.like(other) / self

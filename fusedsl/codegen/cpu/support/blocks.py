@@ -4,6 +4,8 @@ An array made under the handler owns its data like any other, and NumPy gives th
 the array dies. So the pool needs no view of its own on who refers to what.
 """
 
+from fusedsl.codegen.cpu.support.idioms import if_null
+
 ALIGNMENT = 4096
 _SLOTS = 64
 # Blocks start this many different numbers of pages into their memory. On huge pages, equal
@@ -135,8 +137,7 @@ miss:
   call void @trim(i64 %limit)
   call void @unlock_pool()
   %fresh = call ptr @new_block(i64 %size)
-  %failed = icmp eq ptr %fresh, null
-  br i1 %failed, label %retry, label %done
+  {if_null("fresh", "retry", "done")}
 retry:
   call void @empty_pool()
   %second = call ptr @new_block(i64 %size)
@@ -149,8 +150,7 @@ define internal ptr @new_block(i64 %size) nounwind noinline {{
 entry:
   %padded = add i64 %size, {(_COLOURS + 1) * ALIGNMENT}
   %memory = call ptr @malloc(i64 %padded)
-  %failed = icmp eq ptr %memory, null
-  br i1 %failed, label %fail, label %place
+  {if_null("memory", "fail", "place")}
 place:
   %turn = atomicrmw add ptr @colour, i64 5 monotonic
   %colour = urem i64 %turn, {_COLOURS}
@@ -175,8 +175,7 @@ fail:
 
 define internal void @give_block(ptr %context, ptr %block, i64 %size) nounwind noinline {{
 entry:
-  %is_null = icmp eq ptr %block, null
-  br i1 %is_null, label %done, label %weigh
+  {if_null("block", "done", "weigh")}
 weigh:
   %capacity = call i64 @capacity(ptr %block)
   %limit = load i64, ptr @idle_limit
@@ -207,8 +206,7 @@ define internal ptr @take_zeroed_block(ptr %context, i64 %count, i64 %itemsize) 
 entry:
   %size = mul i64 %count, %itemsize
   %block = call ptr @take_block(ptr null, i64 %size)
-  %failed = icmp eq ptr %block, null
-  br i1 %failed, label %done, label %clear
+  {if_null("block", "done", "clear")}
 clear:
   call void @llvm.memset.p0.i64(ptr %block, i8 0, i64 %size, i1 false)
   br label %done

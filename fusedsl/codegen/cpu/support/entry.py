@@ -5,6 +5,7 @@ and the other items keep alive what that points to.
 """
 
 from fusedsl.codegen.cpu.support.blocks import blocks_ir
+from fusedsl.codegen.cpu.support.idioms import Struct, if_null
 from fusedsl.codegen.cpu.support.record import SCRATCH_ALIGNMENT, Header, ScalarKind
 from fusedsl.codegen.cpu.support.team import team_ir
 
@@ -16,26 +17,16 @@ _BRIEF_ELEMENTS = 1024
 # Places in NumPy's C API table, which are fixed for all of NumPy 2.
 _ARRAY_TYPE, _NEW_FROM_DESCR, _MULTIPLY_LIST, _SET_HANDLER = 2, 94, 158, 304
 
+_HEADER = Struct(*(f"i64 {field}" for field in Header._fields))
+_PHASE = Struct("ptr function", "i64 tasks", "i64 parallel")
+_RESULT = Struct("ptr dtype", "i64 bytes", "i64 zeroed", "i64 rank")
+_ARRAY = Struct(f"[{object.__basicsize__} x i8] head", "ptr data", "i32 rank", "ptr shape")  # PyArrayObject
+
 
 def runtime_ir(triple: str, max_threads: int) -> str:
     """The entry with all that it calls. Python fills in the globals that start as null."""
-    return (
-        _DECLARATIONS
-        + _LAUNCH
-        + _ARGUMENTS
-        + _RESULTS
-        + _RUN
-        + team_ir(triple, max_threads)
-        + blocks_ir(triple)
-    )
-
-
-def _read_header(*fields: str) -> str:
-    return "\n  ".join(
-        f"%{field}_at = getelementptr i64, ptr %record, i64 {Header._fields.index(field)}\n"
-        f"  %{field} = load i64, ptr %{field}_at"
-        for field in fields
-    )
+    own = _DECLARATIONS + _LAUNCH + _ARGUMENTS + _RESULTS + _RUN
+    return own + team_ir(triple, max_threads) + blocks_ir(triple)
 
 
 def _read_numpy_api(name: str, index: int) -> str:
@@ -73,9 +64,6 @@ declare ptr @llvm.ptrmask.p0.i64(ptr, i64)
 declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 
-; The start of PyArrayObject: the object's header, data, rank, shape
-%Array = type {{ [{object.__basicsize__} x i8], ptr, i32, ptr }}
-
 @numpy_api = global ptr null
 @handler_capsule = global ptr null
 @thread_count = global ptr null
@@ -92,7 +80,7 @@ define internal ptr @launch(ptr %self, ptr %arguments, i64 %count) nounwind {{
 entry:
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %record = call ptr @PyBytes_AsString(ptr %bytes)
-  {_read_header("given", "scalars", "sizes", "phases", "results")}
+  {_HEADER.load("%record", "given", "scalars", "sizes", "phases", "results")}
   %expected = add i64 %given, %scalars
   %is_complete = icmp eq i64 %count, %expected
   br i1 %is_complete, label %lay_out, label %miscount
@@ -119,8 +107,7 @@ lay_out:
 allocate:
   %arrays = alloca ptr, i64 %results
   %tuple = call ptr @new_results(ptr %arrays, ptr %result_list, i64 %results)
-  %no_tuple = icmp eq ptr %tuple, null
-  br i1 %no_tuple, label %fail, label %run
+  {if_null("tuple", "fail", "run")}
 run:
   %largest_given = call i64 @store_addresses(ptr %frame, ptr %arguments, i64 %given)
   %largest_result = call i64 @store_addresses(ptr %result_slots, ptr %arrays, i64 %results)
@@ -151,12 +138,7 @@ check:
 store:
   %array_at = getelementptr ptr, ptr %arrays, i64 %index
   %array = load ptr, ptr %array_at
-  %data_at = getelementptr %Array, ptr %array, i64 0, i32 1
-  %rank_at = getelementptr %Array, ptr %array, i64 0, i32 2
-  %shape_at = getelementptr %Array, ptr %array, i64 0, i32 3
-  %data = load ptr, ptr %data_at
-  %rank = load i32, ptr %rank_at
-  %shape = load ptr, ptr %shape_at
+  {_ARRAY.load("%array", "data", "rank", "shape")}
   %slot = getelementptr ptr, ptr %slots, i64 %index
   store ptr %data, ptr %slot
   %elements = call i64 %multiply_list(ptr %shape, i32 %rank)
@@ -193,8 +175,7 @@ as_float:
   br label %verify
 as_integer:
   %integer = call ptr @PyNumber_Long(ptr %number)
-  %no_integer = icmp eq ptr %integer, null
-  br i1 %no_integer, label %fail, label %wrap
+  {if_null("integer", "fail", "wrap")}
 wrap:
   %bits = call i64 @PyLong_AsUnsignedLongLongMask(ptr %integer)
   store i64 %bits, ptr %slot
@@ -203,8 +184,7 @@ wrap:
 verify:
   %next = add i64 %index, 1
   %error = call ptr @PyErr_Occurred()
-  %is_fine = icmp eq ptr %error, null
-  br i1 %is_fine, label %check, label %fail
+  {if_null("error", "check", "fail")}
 done:
   ret i1 true
 fail:
@@ -217,33 +197,26 @@ _RESULTS = f"""
 define internal ptr @new_results(ptr %arrays, ptr %first, i64 %count) nounwind {{
 entry:
   %tuple = call ptr @PyTuple_New(i64 %count)
-  %no_tuple = icmp eq ptr %tuple, null
-  br i1 %no_tuple, label %done, label %check
+  {if_null("tuple", "done", "check")}
 check:
   %index = phi i64 [0, %entry], [%next, %keep]
   %result = phi ptr [%first, %entry], [%following, %keep]
   %more = icmp ult i64 %index, %count
   br i1 %more, label %allocate, label %done
 allocate:
-  %words = load {{ ptr, i64, i64, i64 }}, ptr %result
-  %dtype = extractvalue {{ ptr, i64, i64, i64 }} %words, 0
-  %bytes = extractvalue {{ ptr, i64, i64, i64 }} %words, 1
-  %zeroed = extractvalue {{ ptr, i64, i64, i64 }} %words, 2
-  %rank = extractvalue {{ ptr, i64, i64, i64 }} %words, 3
+  {_RESULT.load("%result")}
   %shape = getelementptr i64, ptr %result, i64 4
   %strides = getelementptr i64, ptr %shape, i64 %rank
   %following = getelementptr i64, ptr %strides, i64 %rank
   %is_large = icmp uge i64 %bytes, {POOLED_BYTES}
   %maker = select i1 %is_large, ptr @new_pooled_array, ptr @new_array
   %array = call ptr %maker(ptr %dtype, i64 %rank, ptr %shape, ptr %strides)
-  %no_array = icmp eq ptr %array, null
-  br i1 %no_array, label %fail, label %keep
+  {if_null("array", "fail", "keep")}
 keep:
   call i32 @PyTuple_SetItem(ptr %tuple, i64 %index, ptr %array)
   %array_at = getelementptr ptr, ptr %arrays, i64 %index
   store ptr %array, ptr %array_at
-  %data_at = getelementptr %Array, ptr %array, i64 0, i32 1
-  %data = load ptr, ptr %data_at
+  {_ARRAY.load("%array", "data")}
   %cleared = mul i64 %bytes, %zeroed
   call void @llvm.memset.p0.i64(ptr %data, i8 0, i64 %cleared, i1 false)
   %next = add i64 %index, 1
@@ -274,8 +247,7 @@ entry:
   {_read_numpy_api("set_handler", _SET_HANDLER)}
   %ours = load ptr, ptr @handler_capsule
   %usual = call ptr %set_handler(ptr %ours)
-  %refused = icmp eq ptr %usual, null
-  br i1 %refused, label %fail, label %allocate
+  {if_null("usual", "fail", "allocate")}
 allocate:
   %array = call ptr @new_array(ptr %dtype, i64 %rank, ptr %shape, ptr %strides)
   call void @PyErr_Fetch(ptr %type_at, ptr %value_at, ptr %traceback_at)
@@ -305,8 +277,7 @@ check:
 ask:
   %thread_count = load ptr, ptr @thread_count
   %answer = call ptr @PyObject_CallNoArgs(ptr %thread_count)
-  %no_answer = icmp eq ptr %answer, null
-  br i1 %no_answer, label %fail, label %recheck
+  {if_null("answer", "fail", "recheck")}
 recheck:
   ; Python code has run, so another thread may have started the team meanwhile.
   %wanted = call i64 @PyLong_AsUnsignedLongLongMask(ptr %answer)
@@ -328,7 +299,7 @@ fail:
 
 define internal i1 @run_kernel(ptr %record, ptr %phase_list, ptr %frame, i64 %largest) nounwind {{
 entry:
-  {_read_header("phases", "shared_bytes", "private_bytes", "parallel_tasks")}
+  {_HEADER.load("%record", "phases", "shared_bytes", "private_bytes", "parallel_tasks")}
   %threads = call i64 @threads_for(i64 %parallel_tasks)
   %no_threads = icmp eq i64 %threads, 0
   br i1 %no_threads, label %fail, label %measure
@@ -346,8 +317,7 @@ from_heap:
   br label %allocated
 allocated:
   %memory = phi ptr [%block, %from_pool], [%heap, %from_heap]
-  %no_memory = icmp eq ptr %memory, null
-  br i1 %no_memory, label %exhausted, label %align
+  {if_null("memory", "exhausted", "align")}
 align:
   %past = getelementptr i8, ptr %memory, i64 {SCRATCH_ALIGNMENT - 1}
   %shared = call ptr @llvm.ptrmask.p0.i64(ptr %past, i64 {-SCRATCH_ALIGNMENT})
@@ -365,11 +335,8 @@ check:
   %more = icmp ult i64 %index, %phases
   br i1 %more, label %run, label %ran
 run:
-  %phase_at = getelementptr {{ ptr, i64, i64 }}, ptr %phase_list, i64 %index
-  %phase = load {{ ptr, i64, i64 }}, ptr %phase_at
-  %function = extractvalue {{ ptr, i64, i64 }} %phase, 0
-  %tasks = extractvalue {{ ptr, i64, i64 }} %phase, 1
-  %parallel = extractvalue {{ ptr, i64, i64 }} %phase, 2
+  %phase = getelementptr {_PHASE.type}, ptr %phase_list, i64 %index
+  {_PHASE.load("%phase")}
   %may_share = trunc i64 %parallel to i1
   %allowed = select i1 %may_share, i64 %threads, i64 1
   call void @run_phase(ptr %function, i64 %tasks, i64 %allowed, ptr %frame, ptr %shared,

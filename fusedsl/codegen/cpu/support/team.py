@@ -6,6 +6,8 @@ out takes from the others' ranges. So the leader never waits for a worker to wak
 that passed the gate to finish what they took. Workers never touch Python objects or the GIL.
 """
 
+from fusedsl.codegen.cpu.support.idioms import Struct, if_null
+
 # About 0.1 ms of polling: it bridges the phases of a kernel and the calls of a tight loop.
 _POLLS = 2000
 # A member takes its range in this many pieces, so that a slow one leaves the rest to others.
@@ -16,6 +18,11 @@ _PAUSES = {
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
 }
 _PAUSES["arm64"] = _PAUSES["aarch64"]
+
+# `piece` counts the tasks that a member takes at a time.
+_JOB = Struct(
+    "ptr function", "ptr frame", "ptr shared", "ptr privates", "i64 private_bytes", "i64 members", "i64 piece"
+)
 
 
 def team_ir(triple: str, max_threads: int) -> str:
@@ -29,13 +36,11 @@ declare i32 @PyThread_start_new_thread(ptr, ptr)
 
 ; next task, end task, is asleep, the lock it sleeps on; padded against false sharing
 %Member = type {{ i64, i64, i64, ptr, [12 x i64] }}
-; function, frame, shared scratch, private scratch, private bytes, members, tasks in a piece
-%Job = type {{ ptr, ptr, ptr, ptr, i64, i64, i64 }}
 
 @members = internal global [{max_threads} x %Member] zeroinitializer, align 128
 @team_size = internal global i64 0      ; 0 until the workers have started
 @is_led = internal global i64 0, align 128
-@job = internal global %Job zeroinitializer, align 128
+@job = internal global {_JOB.type} zeroinitializer, align 128
 @job_number = internal global i64 0, align 128
 ; bit 0: workers may enter; bit 1: the leader sleeps; the rest counts the workers inside
 @gate = internal global i64 0, align 128
@@ -55,8 +60,7 @@ entry:
 enrol:
   %index = phi i64 [0, %entry], [%next, %enrolled]
   %lock = call ptr @PyThread_allocate_lock()
-  %no_lock = icmp eq ptr %lock, null
-  br i1 %no_lock, label %done, label %prepare
+  {if_null("lock", "done", "prepare")}
 prepare:
   call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
   %asleep_at = getelementptr %Member, ptr @members, i64 %index, i32 2
@@ -146,14 +150,7 @@ done:
 ; Empty this member's own range, which its cache may still hold from the last call, then the others.
 define internal void @take_tasks(i64 %index) nounwind noinline {{
 entry:
-  %job = load %Job, ptr @job
-  %function = extractvalue %Job %job, 0
-  %frame = extractvalue %Job %job, 1
-  %shared = extractvalue %Job %job, 2
-  %privates = extractvalue %Job %job, 3
-  %private_bytes = extractvalue %Job %job, 4
-  %members = extractvalue %Job %job, 5
-  %piece = extractvalue %Job %job, 6
+  {_JOB.load("@job")}
   %offset = mul i64 %index, %private_bytes
   %private = getelementptr i8, ptr %privates, i64 %offset
   %is_member = icmp ult i64 %index, %members
@@ -201,14 +198,7 @@ lead:
   %pieces = mul i64 %members, {_PIECES}
   %share = udiv i64 %tasks, %pieces
   %piece = call i64 @llvm.umax.i64(i64 %share, i64 1)
-  %job0 = insertvalue %Job poison, ptr %function, 0
-  %job1 = insertvalue %Job %job0, ptr %frame, 1
-  %job2 = insertvalue %Job %job1, ptr %shared, 2
-  %job3 = insertvalue %Job %job2, ptr %privates, 3
-  %job4 = insertvalue %Job %job3, i64 %private_bytes, 4
-  %job5 = insertvalue %Job %job4, i64 %members, 5
-  %job6 = insertvalue %Job %job5, i64 %piece, 6
-  store %Job %job6, ptr @job
+  {_JOB.store("@job")}
   call void @deal(i64 %tasks, i64 %members)
   store atomic i64 1, ptr @gate seq_cst, align 8
   atomicrmw add ptr @job_number, i64 1 seq_cst
