@@ -36,6 +36,13 @@ def private_folders(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """An empty store, for one test alone."""
+    monkeypatch.setenv("FUSEDSL_TUNING_DIR", str(tmp_path / "tuning"))
+    return tmp_path / "tuning"
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

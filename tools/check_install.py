@@ -18,10 +18,12 @@ ROUTES, EXTRAS = ["wheel", "sdist", "git"], ["none", "cu13"]
 
 # Tracing reads bytecode and follows NumPy's rules, so it is what another Python or NumPy would break.
 QUICK_TESTS = [
-    *(f"core/test_{name}.py" for name in ("breaks", "caches", "mutation", "python")),
-    "kinds",
-    "numpy_api/test_lines.py",
-    "numpy_api/test_op_table.py",
+    *(f"tracing/test_{name}.py" for name in ("breaks", "lists", "mutation", "python")),
+    "tracing/rules/test_lines.py",
+    "tracing/rules/test_op_table.py",
+    "api/test_decorator.py",
+    "driver/test_caches.py",
+    "runtime/kinds",
 ]
 TEST_PACKAGES = ["ml_dtypes", "pytest", "pytest-xdist", "scipy"]
 

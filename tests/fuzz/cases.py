@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.special
-from numpy_api.samples import awkward
+from tracing.rules.samples import awkward
 
 import fusedsl
 

@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 from fuzz.cases import NAMES, arguments_of
 from fuzz.tolerances import is_inexact, wrong_elements
-from numpy_api.samples import mismatches
 from support.compare import fetched, placed
+from tracing.rules.samples import mismatches
 
 import fusedsl
 from fusedsl.backends import backend_for

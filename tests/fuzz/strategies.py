@@ -12,7 +12,7 @@ from fuzz.oracle import ERRORS, quietly
 from fuzz.tolerances import FAMILIES, is_inexact
 from hypothesis import assume
 from hypothesis import strategies as st
-from numpy_api.samples import ALL_TYPES
+from tracing.rules.samples import ALL_TYPES
 
 from fusedsl.tracing.rules import real_math, ufuncs
 

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from cpu_kernels.nests import TARGETS, Sketch, runs_here
+from codegen.cpu.nests import TARGETS, Sketch, runs_here
 
 from fusedsl.backends.cpu import CpuBackend
 from fusedsl.codegen.cpu.elementary import FUNCTIONS

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from cpu_kernels.nests import Sketch, sample
+from codegen.cpu.nests import Sketch, sample
 
 # A long row, many short rows, and columns.
 LAYOUTS = [((1, 70_000), 1), ((40, 5000), 1), ((5000, 40), 0)]

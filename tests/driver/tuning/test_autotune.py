@@ -7,6 +7,8 @@ from support.compare import check, normal, placed
 from fusedsl import FusionWarning, fuse
 from fusedsl.driver.tuning import autotune, trials, winners
 
+pytestmark = pytest.mark.usefixtures("tuning_folder")
+
 
 def scaled(x):
     return x * 2 + 1

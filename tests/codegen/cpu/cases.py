@@ -1,7 +1,7 @@
 """Nests that between them take every path through the loop generator."""
 
 import numpy as np
-from cpu_kernels.nests import Sketch, sample
+from codegen.cpu.nests import Sketch, sample
 
 CASES = {}
 

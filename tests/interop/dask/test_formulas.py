@@ -6,9 +6,9 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from numpy_api.snippets import _function, _outcome, lines_of, variables
 from support.compare import assert_same, normal
 from support.lazy import check, computed, nothing_computed
+from tracing.rules.snippets import _function, _outcome, lines_of, variables
 
 from fusedsl import fuse
 from fusedsl.interop.dask import handover, recipe

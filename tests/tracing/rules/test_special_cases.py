@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from numpy_api import special_cases
-from numpy_api.samples import mismatches
 from support.compare import fetched, placed
 from support.marks import heavy_on_cuda
+from tracing.rules import special_cases
+from tracing.rules.samples import mismatches
 
 from fusedsl import fuse
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "cpu.py"
+SCRIPT = Path(__file__).parents[3] / "benchmarks" / "cpu.py"
 
 
 def test_the_size_sweep_runs_on_tiny_arrays():

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cpu_kernels.cases import CASES
-from cpu_kernels.nests import TARGETS, Sketch, runs_here, sample
+from codegen.cpu.cases import CASES
+from codegen.cpu.nests import TARGETS, Sketch, runs_here, sample
 
 from fusedsl.backends.cpu import CpuBackend
 from fusedsl.schedule.cpu.schedules import LoopSchedule, TransposeSchedule

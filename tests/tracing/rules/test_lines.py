@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy_api.snippets import check_line, lines_of, variables
+from tracing.rules.snippets import check_line, lines_of, variables
 
 FILES = ("elementwise", "reductions", "indexing", "shapes", "creation", "library")
 NEEDS = {"cumulative_": hasattr(np, "cumulative_sum")}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cpu_kernels.cases import CASES
-from cpu_kernels.nests import TARGETS, Sketch, sample
+from codegen.cpu.cases import CASES
+from codegen.cpu.nests import TARGETS, Sketch, sample
 
 from fusedsl.backends.cpu import CpuBackend
 from fusedsl.schedule.cpu.program import bind_sizes
@@ -93,7 +93,7 @@ def test_a_view_shares_memory_and_keeps_it_alive():
 def test_bits_do_not_depend_on_threads_and_a_warm_process_builds_no_ir(tmp_path):
     script = """
 import hashlib, sys
-from cpu_kernels.cases import column_sums, statistics
+from codegen.cpu.cases import column_sums, statistics
 for sketch in statistics((1, 1 << 20), [1], "float32"), column_sums((3000, 300), "float32"):
     sketch.run()
     print(hashlib.sha256(b"".join(output.tobytes() for output in sketch.outputs)).hexdigest())
@@ -105,7 +105,7 @@ print("fusedsl.codegen.cpu.module" in sys.modules)
         run = subprocess.run(
             [sys.executable, "-c", script],
             env=os.environ | settings,
-            cwd=Path(__file__).parents[1],
+            cwd=Path(__file__).parents[2],
             capture_output=True,
             text=True,
             check=True,

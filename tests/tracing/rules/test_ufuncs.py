@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 import scipy.special
-from numpy_api.samples import ALL_TYPES, BFLOAT16, COMPLEX, awkward, mismatches, pairs
 from support.compare import fetched, normal, placed
+from tracing.rules.samples import ALL_TYPES, BFLOAT16, COMPLEX, awkward, mismatches, pairs
 
 import fusedsl
 from fusedsl.support.trees import leaves_of

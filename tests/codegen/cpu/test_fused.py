@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu_kernels.nests import sample
+from codegen.cpu.nests import sample
 
 from fusedsl import fuse
 

@@ -252,7 +252,7 @@ def test_chunks_on_a_gpu_stay_there(x):
 
 
 def test_the_benchmark_runs_and_checks_its_results():
-    script = Path(__file__).parents[2] / "benchmarks" / "chunked.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "chunked.py"
     command = [sys.executable, script, "--scale", "1e-4", "--chunks", "2", "--rounds", "1"]
     assert "| column_statistics | " in subprocess.check_output(command, text=True)
 
