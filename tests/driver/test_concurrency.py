@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.compare import assert_same, check, fetched, normal, placed
+from support.compare import Reference, assert_same, check, fetched, normal, placed
 from support.marks import heavy_on_cuda
 
 import fusedsl
@@ -59,7 +59,8 @@ def test_sixteen_threads_call_compile_and_evict_at_once(device, monkeypatch, tmp
         dtype = ("f4", "f8")[seed % 3 == 0]
         arguments = normal(2 + seed % 5, 24, dtype=dtype, seed=seed), normal(24, dtype=dtype)
         f = functions[seed % 7 == 0]
-        assert_same(fetched(f(*placed(arguments, device))), f.__wrapped__(*placed(arguments, "cpu")))
+        got, want = fetched(f(*placed(arguments, device))), f.__wrapped__(*placed(arguments, "cpu"))
+        assert_same(got, want, reference=Reference(f.__wrapped__, *arguments))
         if seed % 50 == 0:
             f.cache_clear()
             fusedsl.empty_pools()
@@ -227,7 +228,7 @@ def test_ctrl_c_at_each_place(function, modules, device):
         interrupted += finished is None
         assert_nothing_is_held(device)
         assert context() == before, place
-        check(f, x[:2], w, device=device)
+        check(f, x[:2], w, device=device, again=False)
         assert f.cache_info().currsize == 1, place
     assert interrupted > 0.8 * len(places) > 30
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support.compare import assert_same, check, fetched, normal, placed
+from support.compare import Reference, assert_same, check, fetched, normal, placed
 
 import fusedsl
 from fusedsl import FusionError, fuse
@@ -62,7 +62,7 @@ def test_a_changed_field_is_right_or_refused(device):
         except FusionError as error:
             assert "segment 0 cannot take" in str(error)
             continue
-        assert_same(fetched(result), centred(x))
+        assert_same(fetched(result), centred(x), reference=Reference(centred, x))
         taken += changed.plan(given).kernels[0].source != segment.kernels[0].source
     assert taken
 

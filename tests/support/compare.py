@@ -2,105 +2,137 @@
 
 import copy
 import dataclasses
+import functools
 
 import numpy as np
+import pytest
 
 import fusedsl
 from fusedsl.support.trees import leaves_of, map_leaves
+from support.arguments import at_another_size, fetched, jittered, placed, widened, with_other_values
 
+__all__ = ["Reference", "assert_same", "check", "fetched", "normal", "placed"]
+
+# As a share of each element's own size, or of the least normal number if that is larger.
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
+LEAST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126, "float32": 2.0**-126, "float64": 2.0**-1022}
+JITTERED_RUNS = 8
+NOISE_MARGIN = 4
+ERRORS = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def _moved(tree, copy_of_base, view):
-    """A copy of `tree` whose arrays keep their strides, and share memory as the originals do."""
-    bases, views = {}, {}
+class Reference:
+    """Says how far rounding may move each element of `function(*args)`, which matters where sums cancel.
 
-    def move(leaf):
-        if type(leaf) is not np.ndarray:
-            return leaf
-        base = leaf
-        while isinstance(base.base, np.ndarray):
-            base = base.base
-        if id(base) not in bases:
-            bases[id(base)] = copy_of_base(base.ravel("K").view(np.uint8))
-        if id(leaf) not in views:
-            views[id(leaf)] = view(
-                bases[id(base)], leaf, leaf.ctypes.data - base.ctypes.data if leaf.size else 0
-            )
-        return views[id(leaf)]
+    That is NumPy's own distance from a run in a wider type, and the spread of NumPy's answers as the
+    arguments move by their last bits. Nothing runs unless some element is outside the plain tolerance.
+    """
 
-    return map_leaves(move, tree)
+    def __init__(self, function, *args):
+        self._function, self._args = function, args
 
+    def _run(self, args):
+        with np.errstate(all="ignore"):
+            return leaves_of(self._function(*args))
 
-def _host_view(memory, like, offset):
-    view = np.ndarray(like.shape, like.dtype, memory, offset, like.strides if like.size else None)
-    view.flags.writeable = like.flags.writeable
-    return view
+    @functools.cached_property
+    def _runs(self):
+        runs = [self._run(jittered(self._args, seed)) for seed in range(JITTERED_RUNS)]
+        try:
+            return [*runs, self._run(widened(self._args))]
+        except TypeError:  # LAPACK and SciPy have no extended precision
+            return runs
 
-
-def _device_view(memory, like, offset):
-    from fusedsl.backends import backend_for
-
-    view = backend_for(memory.device).view(memory, like.shape, like.strides, offset, like.dtype)
-    view.writeable = like.flags.writeable
-    return view
+    def slack(self, leaf, want):
+        """For the result's leaf with this number, of which NumPy made `want`."""
+        others = (np.asarray(run[leaf]) for run in self._runs)
+        gaps = [abs(_as_double(each) - want) for each in others if each.shape == want.shape]
+        return NOISE_MARGIN * np.max([np.where(np.isfinite(gap), gap, 0) for gap in gaps], 0)
 
 
-def placed(tree, device):
-    """A copy of `tree` on "cpu" or "cuda"."""
-    if device == "cpu":
-        return _moved(tree, np.copy, _host_view)
-    return _moved(tree, fusedsl.to_device, _device_view)
+def _as_double(array):
+    return array.astype(complex if array.dtype.kind == "c" else float)
 
 
-def fetched(tree):
-    return map_leaves(lambda x: x.copy_to_host() if isinstance(x, fusedsl.DeviceArray) else x, tree)
-
-
-def assert_same(got, want, *, exact=False, on_host=True):
+def assert_same(got, want, *, exact=False, on_host=True, reference=None):
+    """With a `Reference` for `want`, an element that is small only by cancellation may differ more."""
     if dataclasses.is_dataclass(want) or isinstance(want, dict | list | tuple):
         assert type(got) is type(want)
         assert map_leaves(lambda _: None, copy.copy(got)) == map_leaves(lambda _: None, copy.copy(want))
-        for each, wanted in zip(leaves_of(got), leaves_of(want), strict=True):
-            assert_same(each, wanted, exact=exact, on_host=on_host)
-        return
-    if not isinstance(want, np.ndarray | np.generic | float):
-        assert type(got) is type(want) and got == want
-        return
-    assert type(got) is type(want) or not on_host, f"{type(got)}, not {type(want)}"
-    got, want = np.asarray(got), np.asarray(want)
+    for at, (each, wanted) in enumerate(zip(leaves_of(got), leaves_of(want), strict=True)):
+        if isinstance(wanted, np.ndarray | np.generic | float):
+            assert type(each) is type(wanted) or not on_host, f"{type(each)}, not {type(wanted)}"
+            slack = reference and functools.partial(reference.slack, at)
+            _assert_same_elements(np.asarray(each), np.asarray(wanted), exact, slack)
+        else:
+            assert type(each) is type(wanted) and each == wanted
+
+
+def _assert_same_elements(got, want, exact, slack):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    tolerance = TOLERANCE.get(want.real.dtype.name)
-    if tolerance is None:
+    name = want.real.dtype.name
+    if name not in TOLERANCE:
         np.testing.assert_array_equal(got, want)
         return
-    got, want = (x.astype(complex if x.dtype.kind == "c" else float) for x in (got, want))
+    got, want = _as_double(got), _as_double(want)
     if exact:
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got.real) & (got == 0), np.signbit(want.real) & (want == 0))
-    else:
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * scale)
+        return
+    # Whatever cancels, NaNs and infinities must agree, and no error is large beside the largest element.
+    tolerance, finite = TOLERANCE[name], np.isfinite(want)
+    np.testing.assert_allclose(
+        got, want, rtol=tolerance, atol=tolerance * np.abs(want[finite]).max(initial=0)
+    )
+    with np.errstate(all="ignore"):
+        excess = np.where(finite, abs(got - want) - tolerance * np.maximum(abs(want), LEAST_NORMAL[name]), 0)
+        wrong = excess > (slack(want) if slack and (excess > 0).any() else 0)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} elements are wrong, the first at {np.argwhere(wrong)[0]}: "
+        f"{got[wrong][:4]}, not {want[wrong][:4]}"
+    )
 
 
-def check(function, *args, device="cpu", kernels=None, exact=False, options=None, **kwargs):
+def check(function, *args, device="cpu", kernels=None, exact=False, options=None, again=True, **kwargs):
     """Compare results and arguments with NumPy's, and return the plan.
 
-    `function` may be fused already. With `kernels`, the plan has at most that many and no fallback.
+    A first call traces, a second finds its plan in the cache, a third takes the shortcut to it, and one
+    at another size plans anew from the same trace. So, unless `again` is false, all four are made.
+    `function` may be fused already: the later calls then go to a copy, and leave its counters alone.
+    With `kernels`, the plan has at most that many and no fallback.
     """
     fused = function if hasattr(function, "plan") else fusedsl.fuse(function, **(options or {}))
-    plain, ours = placed((args, kwargs), "cpu"), placed((args, kwargs), device)
+    call = args, kwargs
     with np.errstate(all="ignore"):
-        want = fused.__wrapped__(*plain[0], **plain[1])
-        got = fused(*ours[0], **ours[1])
-        assert_same(fetched(got), want, exact=exact, on_host=device == "cpu")
-        assert_same(fetched(ours), plain, exact=exact, on_host=device == "cpu")
-        again = placed((args, kwargs), device)
-        plan = fused.plan(*again[0], **again[1])
+        _compare(fused, call, device, exact, may_raise=False)
+        unused = placed(call, device)
+        plan = fused.plan(*unused[0], **unused[1])
+        if again:
+            turns = range(1, 4 if fused is function else 3)
+            repeated = fused.with_options() if fused is function else fused
+            for other in [*(with_other_values(call, turn) for turn in turns), at_another_size(call)]:
+                _compare(repeated, other, device, exact, may_raise=True)
     if kernels is not None:
         assert not plan.fallbacks and len(plan.kernels) <= kernels, plan
     return plan
+
+
+def _compare(fused, call, device, exact, may_raise):
+    def outcome(function, args, kwargs):
+        return function(*args, **kwargs), args, kwargs
+
+    plain = functools.partial(outcome, fused.__wrapped__)
+    try:
+        want = plain(*placed(call, "cpu"))
+    except ERRORS as error:
+        if not may_raise:
+            raise
+        with pytest.raises(type(error)):
+            outcome(fused, *placed(call, device))
+        return
+    got = fetched(outcome(fused, *placed(call, device)))
+    assert_same(got, want, exact=exact, on_host=device == "cpu", reference=Reference(plain, *call))

@@ -10,7 +10,7 @@ from dask.callbacks import Callback
 
 import fusedsl
 from fusedsl.support.trees import leaves_of, map_leaves
-from support.compare import assert_same, fetched
+from support.compare import Reference, assert_same, fetched, placed
 
 
 @contextlib.contextmanager
@@ -42,13 +42,14 @@ def computed(tree):
 def check(function, *args, is_lazy=True, **options):
     """Compare results and arguments with NumPy's, and return the results and the plan."""
     fused = function if hasattr(function, "plan") else fusedsl.fuse(function, **options)
-    theirs = map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, computed(args))
+    values = map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, computed(args))
+    theirs = placed(values, "cpu")
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         want = fused.__wrapped__(*theirs)
     with nothing_computed():
         plan = fused.plan(*args)
     with nothing_computed() if is_lazy else contextlib.nullcontext():
         got = fused(*args)
-    assert_same(computed(got), want, on_host=False)
-    assert_same(computed(args), theirs, on_host=False)
+    reference = Reference(lambda *args: (fused.__wrapped__(*args), args), *values)
+    assert_same((computed(got), computed(args)), (want, theirs), on_host=False, reference=reference)
     return got, plan

@@ -101,3 +101,26 @@ def test_print_options_do_not_merge_numbers():
     with np.printoptions(legacy="1.13"):
         for s in (np.float32(1000.00006), np.float32(1000.0001)):
             check(f, X, s, exact=True)
+
+
+def test_scalar_parameters_have_the_users_names_but_share_kernels():
+    def body_of(function, *numbers):
+        (segment,) = fuse(function).plan(X, *numbers).segments
+        return segment._scheduled.nest.body
+
+    def norm(x, eps, rate, shift):
+        decay = 1 - rate
+        return (x.mean(-1) + eps) * decay + shift
+
+    def renamed(a, b, c, d):
+        return (a.mean(-1) + b) * (1 - c) + d
+
+    ours, theirs = (body_of(each, 1e-5, 0.25, np.ones((), np.float32)[()]) for each in (norm, renamed))
+    assert [value.name for value in ours.values if value.op == "scalar"] == ["count", "eps", "decay", "shift"]
+    assert ours.description == theirs.description
+
+
+def test_a_host_array_that_goes_by_value_keeps_its_name():
+    x, gain = fusedsl.spec(8, np.float32, "cuda"), np.ones((), np.float32)
+    (segment,) = fuse(lambda x, gain: x * gain).plan(x, gain).segments
+    assert [value.name for value in segment._scheduled.nest.body.values if value.op == "scalar"] == ["gain"]

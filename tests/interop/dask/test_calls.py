@@ -8,7 +8,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from support.compare import assert_same, normal
+from support.compare import Reference, assert_same, normal
 from support.lazy import check, computed, nothing_computed
 
 import fusedsl
@@ -242,7 +242,8 @@ def test_chunks_on_a_gpu_stay_there(x):
     on_gpu = x.map_blocks(fusedsl.to_device, meta=fusedsl.to_device(x._meta))
     results = fuse(statistics, strict=True)(on_gpu, fusedsl.to_device(VALUES[0]))
     assert all(type(each._meta) is type(each.compute()) is fusedsl.DeviceArray for each in results)
-    assert_same(computed(results), statistics(VALUES, VALUES[0]), on_host=False)
+    reference = Reference(statistics, VALUES, VALUES[0])
+    assert_same(computed(results), statistics(VALUES, VALUES[0]), on_host=False, reference=reference)
     assert {segment.device for segment in fuse(softmax).plan(on_gpu).segments} == {"cuda:0"}
     with pytest.warns(fusedsl.FusionWarning, match="by way of the host"):
         running = fuse(lambda a, b: (a + b).cumsum(0))(on_gpu, on_gpu.rechunk((5, 3)))

@@ -6,7 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from support.compare import assert_same, normal
+from support.compare import Reference, assert_same, normal
 from support.lazy import check, computed, nothing_computed
 from tracing.rules.snippets import _function, _outcome, lines_of, variables
 
@@ -181,4 +181,6 @@ def test_each_line_that_has_rules_does_what_numpy_does(cases, cut_axes):
         with nothing_computed():
             got = fuse(function)(*ours)
         with np.errstate(all="ignore"):
-            assert_same(computed((got, ours)), (want, theirs), on_host=False)
+            given = [variables()[name] for name in names]
+            reference = Reference(lambda *args, line=function: (line(*args), args), *given)
+            assert_same(computed((got, ours)), (want, theirs), on_host=False, reference=reference)

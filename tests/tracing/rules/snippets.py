@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from support.compare import assert_same, fetched, normal, placed
+from support.compare import Reference, assert_same, fetched, normal, placed
 
 import fusedsl
 from fusedsl.support.trees import leaves_of
@@ -81,8 +81,10 @@ def _compare(function, fused, args, device, *, orders):
     if isinstance(want, Exception) or isinstance(got, Exception):
         assert type(got) is type(want), f"{got!r}, not {want!r}"
         return False
-    assert_same(fetched(got), want, on_host=device == "cpu")
-    assert_same(fetched(ours), theirs, on_host=device == "cpu")
+    reference = Reference(lambda *args: (function(*args), args), *args)
+    assert_same(
+        fetched((got, tuple(ours))), (want, tuple(theirs)), on_host=device == "cpu", reference=reference
+    )
     if device == "cpu":
         assert _memory(got, ours) == _memory(want, theirs), "views and copies differ"
         assert not orders or _orders(got) == _orders(want), "memory orders differ"
