@@ -102,9 +102,7 @@ class Blanks(dict):
 
         def fits(array):
             pairs = list(itertools.zip_longest(array.shape[::-1], self.shape[::-1], fillvalue=1))
-            return (
-                all(a == b or 1 in (a, b) for a, b in pairs) and math.prod(map(max, pairs)) <= self.max_size
-            )
+            return all(a == b or 1 in (a, b) for a, b in pairs) and _room(map(max, pairs)) <= self.max_size
 
         names = [
             name for name, each in self.arrays.items() if name != self.name and fits(each) and test(each)
@@ -183,6 +181,11 @@ class Blanks(dict):
         return ", ".join([*items, "..."][: self.pick([None, None, max(len(items), 1)])])
 
 
+def _room(shape):
+    """An empty array counts by its other axes: a later statement, or another call, may fill them."""
+    return math.prod(max(extent, 1) for extent in shape)
+
+
 def _is_defined(source, target):
     """A float that no integer holds is cast as the processor likes."""
     return not is_inexact(source) or target.kind not in "iu"
@@ -202,7 +205,7 @@ def _statement(pick, scope, arrays, max_size):
     if statement.target is None:
         return statement
     result = scope[statement.target]
-    if result.size > max_size or result.ndim > MAX_RANK or result.dtype not in ALL_TYPES:
+    if _room(result.shape) > max_size or result.ndim > MAX_RANK or result.dtype not in ALL_TYPES:
         return None
     arrays[statement.target] = result
     if not is_inexact(result.dtype):
@@ -216,12 +219,12 @@ def _statement(pick, scope, arrays, max_size):
 def _may_be_huge(template, arrays, max_size):
     """In another call, a small slice of an array may be all of it."""
     is_quadratic = re.search(r"outer|kron|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
-    return is_quadratic and max(each.size for each in arrays) ** 2 > 16 * max_size
+    return is_quadratic and max((_room(np.shape(each)) for each in arrays), default=1) ** 2 > 16 * max_size
 
 
 def _extents(pick, rank, max_size):
     extents = [pick(pick([SMALL, SMALL, EDGES[:12], EDGES, EDGES + LONG * 3])) for _ in range(rank)]
-    while math.prod(max(extent, 1) for extent in extents) > max_size:
+    while _room(extents) > max_size:
         extents[extents.index(sorted(extents)[-2 if rank > 1 and sorted(extents)[-2] > 3 else -1])] //= 5
     return tuple(extents)
 
@@ -247,6 +250,22 @@ def _other_call(pick, call, max_size):
         ]
     )
     return call._replace(**change, fill=pick(FILLS), seed=call.seed + 1)
+
+
+def _stays_small(arguments, statements, call, max_size):
+    """The statements were drawn to suit one call. In another, an axis that was 0 or 1 may be long."""
+    scope = NAMES | arguments_of(arguments, call)[0]
+    for statement in statements:
+        operands = [scope[name] for name in re.findall(r"\b(?:[xyz]|v\d+)\b", statement.code)]
+        axes = itertools.zip_longest(*(np.shape(each)[::-1] for each in operands), fillvalue=1)
+        if _room(map(max, axes)) > 4 * max_size or _may_be_huge(statement.code, operands, max_size):
+            return False
+        try:
+            with quietly():
+                exec(statement.line, scope)
+        except (*ERRORS, AttributeError):
+            break
+    return True
 
 
 @st.composite
@@ -289,7 +308,9 @@ def cases(draw, max_size=100_000, max_calls=3, max_statements=12):
     )
     calls = [call]
     for _ in range(pick([n for n in (0, 0, 0, 1, 1, 2) if n < max_calls])):
-        calls.insert(pick(range(len(calls) + 1)), _other_call(pick, call, max_size))
+        place, other = pick(range(len(calls) + 1)), _other_call(pick, call, max_size)
+        if _stays_small(arguments, statements, other, 4 * max_size):
+            calls.insert(place, other)
     first = pick(range(6))
     cuts = (("max_segment_size", pick([1, 2, 3])),), (("op_range", (first, first + pick(range(1, 8)))),)
     options = pick([()] * 6 + list(cuts))

@@ -2,12 +2,14 @@
 
 import itertools
 import re
+import tracemalloc
 
 import pytest
+from fuzz.cases import Argument, Call, Statement
 from fuzz.faults import FAULTS
 from fuzz.reduce import failure_of
 from fuzz.run import different_cases, report
-from fuzz.strategies import GROUPS
+from fuzz.strategies import GROUPS, _stays_small
 
 from fusedsl.tracing.rules import name_of
 from fusedsl.tracing.rules.table import LIBRARY_FUNCTIONS, RULES
@@ -29,6 +31,25 @@ def test_a_planted_fault_is_caught(fault):
         caught = next((case for case in cases if failure_of(case, "cpu")), None)
     assert caught is not None
     assert failure_of(caught, "cpu") is None
+
+
+def test_drawing_programs_takes_little_memory():
+    """This seed makes an empty array with a long axis, and then asks for an identity matrix as long."""
+    tracemalloc.start()
+    try:
+        assert len(list(itertools.islice(different_cases("cpu", 918273), 100))) == 100
+        assert tracemalloc.get_traced_memory()[1] < 256 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_later_call_that_would_broadcast_to_gigabytes_is_left_out():
+    arguments, statements = (
+        [Argument("float32", (0, 1))],
+        [Statement("v0", "{x}.ravel()"), Statement("v1", "{x} * {v0}")],
+    )
+    assert _stays_small(arguments, statements, Call((30, 1)), 100_000)
+    assert not _stays_small(arguments, statements, Call((33_001, 1)), 100_000)
 
 
 def test_programs_are_drawn_from_the_whole_op_table():
