@@ -4,6 +4,7 @@ import os
 from functools import cache
 
 import pytest
+from support.cuda_fixtures import cupy, driver, foreign, gpu, new_stream, second_gpu  # noqa: F401
 
 
 @cache
@@ -34,6 +35,13 @@ def private_folders(tmp_path_factory):
         patch.setenv("FUSEDSL_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("kernels")))
         patch.setenv("FUSEDSL_TUNING_DIR", os.fspath(tmp_path_factory.mktemp("tuning")))
         yield
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """An empty store, for one test alone."""
+    monkeypatch.setenv("FUSEDSL_TUNING_DIR", str(tmp_path / "tuning"))
+    return tmp_path / "tuning"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

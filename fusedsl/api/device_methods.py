@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.function import FusedFunction
+from fusedsl.api.function import FusedFunction
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import is_device_array, to_device
 from fusedsl.support.trees import leaves_of, map_leaves

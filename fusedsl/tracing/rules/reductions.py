@@ -10,12 +10,12 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT64, INT64, DType, is_float, part_of, widened
 from fusedsl.graph.primitives import FOLDS, IDENTITIES
+from fusedsl.graph.terms import Term
 from fusedsl.graph.views import along, as_order
-from fusedsl.tracing.arrays import as_array, fresh, read, stretched, term_of
-from fusedsl.tracing.numbers import compute, is_number
+from fusedsl.tracing.arrays import as_array, fresh, read, term_of, user_number
+from fusedsl.tracing.numbers import compute, is_number, named
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, rule
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.terms import Term
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -49,7 +49,7 @@ class Reducing:
         if where is not True:
             if as_array(where).dtype != BOOL or np.ndim(where) > rank:
                 raise NotFusable("its `where` is not boolean, or has too many axes")
-            self.mask = stretched(read(as_array(where)), self.array._shape)
+            self.mask = read(as_array(where)).stretched(self.array._shape)
 
     def fold(self, op: str, term: Term, filler: Any = 0) -> Term:
         """`filler` stands in for the elements that `where=` leaves out."""
@@ -57,11 +57,7 @@ class Reducing:
             if op != "sum":
                 raise NotFusable("of the reductions, only sums take complex numbers")
             return self.fold(op, term.real).plus_imaginary(self.fold(op, term.imag))
-        if self.mask is not None:
-            term = self.mask.where(term, filler)
-        shape = tuple(self.array._shape[axis] for axis in self.kept)
-        dtype = INT64 if op.startswith("arg") else term.dtype
-        return Term(term.session, term.session.node(op, [term.node], shape, dtype, self.axes))
+        return (term if self.mask is None else self.mask.where(term, filler)).reduced(op, self.axes)
 
     def count(self, dtype: DType, ddof: Any = 0) -> Term:
         """The number of elements in each result, less `ddof` but not below zero."""
@@ -69,7 +65,7 @@ class Reducing:
             count = (
                 self.length if type(ddof) is int and not ddof else compute(_at_least_zero, self.length - ddof)
             )
-            return Term.number(self.array._session, count, dtype, from_user=True)
+            return user_number(named(count, "count"), dtype)
         total = (
             self.count(dtype) if self.mask is None else self.fold("sum", self.mask.cast(INT64)).cast(dtype)
         )
@@ -78,8 +74,7 @@ class Reducing:
     def restored(self, term: Term) -> Term:
         """With the reduced axes back, each of length 1."""
         shape = tuple(n if axis in self.kept else 1 for axis, n in enumerate(self.array._shape))
-        node = term.session.node("view", [term.node], shape, term.dtype, tuple(map(along, self.kept)))
-        return Term(term.session, node)
+        return term.moved("view", shape, tuple(map(along, self.kept)))
 
     def result(self, term: Term, out: Any) -> Any:
         order = self.array._order
@@ -106,8 +101,17 @@ def _requested(dtype: Any) -> DType | None:
     return None if dtype is None else fusable(dtype)
 
 
-def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
-    ufunc = _UFUNCS[op]
+def _fold(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = _ABSENT,
+    where: Any = True,
+) -> Any:
+    ufunc, over = _UFUNCS[op], Reducing(a, axis, keepdims, where)
     result_type = _result_type(ufunc.reduce, over.array.dtype, _requested(dtype))
     if initial is None and op not in ("min", "max"):
         raise NotFusable("initial=None is not covered")
@@ -128,7 +132,7 @@ def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     if result_type == BOOL:
         op = _ON_BOOLEANS.get(op, op)
     if start is not None and over.length == 0:
-        total = stretched(start, tuple(over.array._shape[axis] for axis in over.kept))
+        total = start.stretched(tuple(over.array._shape[axis] for axis in over.kept))
     else:
         total = over.fold(op, read(over.array).cast(result_type).cast(widened(result_type)), filler)
         if start is not None:
@@ -140,48 +144,24 @@ def _fold(op: str, over: Reducing, dtype: Any, out: Any, initial: Any) -> Any:
     return over.result(total.cast(result_type), out)
 
 
-def _register_folds(op: str) -> None:
-    def arithmetic(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = _ABSENT,
-        where: Any = True,
-    ) -> Any:
-        return _fold(op, Reducing(a, axis, keepdims, where), dtype, out, initial)
-
-    def extreme(
-        a: Any,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = _ABSENT,
-        where: Any = True,
-    ) -> Any:
-        return _fold(op, Reducing(a, axis, keepdims, where), None, out, initial)
-
-    RULES[getattr(np, op)] = arithmetic if op in ("sum", "prod") else extreme
+def _without_dtype(op: str, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return _fold(op, a, axis, None, *args, **kwargs)
 
 
-def _register_position(op: str) -> None:
-    @rule(getattr(np, op))
-    def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        if isinstance(axis, tuple):
-            raise TypeError("'tuple' object cannot be interpreted as an integer")
-        over = Reducing(a, axis, keepdims)
-        over.require_elements(f"attempt to get {op} of an empty sequence")
-        term = read(over.array)
-        best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
-        return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)
+def _position(op: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
+    if isinstance(axis, tuple):
+        raise TypeError("'tuple' object cannot be interpreted as an integer")
+    over = Reducing(a, axis, keepdims)
+    over.require_elements(f"attempt to get {op} of an empty sequence")
+    term = read(over.array)
+    best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
+    return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)
 
 
 for _op in _UFUNCS:
-    _register_folds(_op)
+    RULES[getattr(np, _op)] = functools.partial(_fold if _op in ("sum", "prod") else _without_dtype, _op)
 RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
-_register_position("argmin")
-_register_position("argmax")
+RULES[np.argmin], RULES[np.argmax] = (functools.partial(_position, op) for op in ("argmin", "argmax"))
 
 
 def ufunc_reduce(
@@ -194,15 +174,14 @@ def ufunc_reduce(
     initial: Any = _ABSENT,
     where: Any = True,
 ) -> Any:
-    over = Reducing(array, axis, keepdims, where)
-    op = _FOLD_OF.get(ufunc)
-    if over.array.dtype == BOOL and dtype is None:
+    array, op = as_array(array), _FOLD_OF.get(ufunc)
+    if array.dtype == BOOL and dtype is None:
         op = op or _FOLD_OF_BOOLEANS.get(ufunc)
     if op:
-        return _fold(op, over, dtype, out and out[0], initial)
+        return _fold(op, array, axis, dtype, out and out[0], keepdims, initial, where)
     if ufunc not in _SKIPPING_NANS or dtype is not None or initial is not _ABSENT or where is not True:
         raise NotFusable
-    return _SKIPPING_NANS[ufunc](over.array, over.axes, out and out[0], keepdims)
+    return _SKIPPING_NANS[ufunc](array, Reducing(array, axis, keepdims).axes, out and out[0], keepdims)
 
 
 def _mean(over: Reducing, term: Term) -> Term:

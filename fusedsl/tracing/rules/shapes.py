@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,17 +13,7 @@ from fusedsl.graph.dtypes import part_of
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.runtime.arrays import needs_staging
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import (
-    as_array,
-    broadcast_map,
-    current,
-    extended,
-    fresh,
-    read,
-    reshaped,
-    strides_of,
-    viewed,
-)
+from fusedsl.tracing.arrays import as_array, current, extended, fresh, read, reshaped, strides_of, viewed
 from fusedsl.tracing.numbers import as_size, force, peek, stand_in
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import (
@@ -40,7 +31,6 @@ from fusedsl.tracing.rules.table import (
 from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 from fusedsl.tracing.storage import ViewStep
-from fusedsl.tracing.terms import broadcast_shapes
 
 RULES[np.shape] = lambda a: as_array(a).shape
 RULES[np.ndim] = lambda a: as_array(a).ndim
@@ -165,24 +155,21 @@ def squeeze(a: Any, axis: Any = None) -> Any:
     )
 
 
-def _register_atleast(function: Any, keys: dict[int, Any]) -> None:
-    @rule(function)
-    def atleast(*arrays: Any) -> Any:
-        results = [
-            array[keys[array.ndim]] if array.ndim in keys else array for array in map(as_array, arrays)
-        ]
-        return results[0] if len(results) == 1 else tuple(results)
+def _at_least(keys: dict[int, Any], *arrays: Any) -> Any:
+    """`keys` has, for each rank that is too low, the index that adds the missing axes."""
+    results = [array[keys[array.ndim]] if array.ndim in keys else array for array in map(as_array, arrays)]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-_register_atleast(np.atleast_1d, {0: None})
-_register_atleast(np.atleast_2d, {0: (None, None), 1: None})
-_register_atleast(np.atleast_3d, {0: (None, None, None), 1: (None, ..., None), 2: (..., None)})
+RULES[np.atleast_1d] = functools.partial(_at_least, {0: None})
+RULES[np.atleast_2d] = functools.partial(_at_least, {0: (None, None), 1: None})
+RULES[np.atleast_3d] = functools.partial(_at_least, {0: (None,) * 3, 1: (None, ..., None), 2: (..., None)})
 
 
 @rule(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     source, extents = as_array(array), shape_of(shape)
-    index_map = broadcast_map(source._shape, extents) if source.ndim <= len(extents) else None
+    index_map = current().broadcast_map(source._shape, extents) if source.ndim <= len(extents) else None
     if index_map is None:
         own, wanted = current().facts.peek_all(source._shape), current().facts.peek_all(extents)
         raise ValueError(f"operands could not be broadcast together with shapes {own} and requested {wanted}")
@@ -192,7 +179,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
 @rule(np.broadcast_arrays)
 def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     arrays = [as_array(arg) for arg in args]
-    shape = [stand_in(current(), n) for n in broadcast_shapes(current(), *(array._shape for array in arrays))]
+    shape = [stand_in(current(), n) for n in current().broadcast_shapes(*(array._shape for array in arrays))]
     return tuple(array if list(array.shape) == shape else broadcast_to(array, shape) for array in arrays)
 
 
@@ -202,18 +189,13 @@ def flip(m: Any, axis: Any = None) -> Any:
     return as_array(m)[tuple(slice(None, None, -1 if at in flipped else 1) for at in range(np.ndim(m)))]
 
 
-@rule(np.flipud)
-def flipud(m: Any) -> Any:
-    if m.ndim < 1:
-        raise ValueError("Input must be >= 1-d.")
-    return m[::-1]
+def _flip_along(axis: int, m: Any) -> Any:
+    if m.ndim <= axis:
+        raise ValueError(f"Input must be >= {axis + 1}-d.")
+    return flip(m, axis)
 
 
-@rule(np.fliplr)
-def fliplr(m: Any) -> Any:
-    if m.ndim < 2:
-        raise ValueError("Input must be >= 2-d.")
-    return m[:, ::-1]
+RULES[np.flipud], RULES[np.fliplr] = functools.partial(_flip_along, 0), functools.partial(_flip_along, 1)
 
 
 @rule(np.rot90)
