@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, as a transform that adds nodes to a graph."""
