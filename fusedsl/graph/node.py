@@ -73,6 +73,7 @@ class Graph:
     origins: list[Operation | None] = field(default_factory=list)  # by node id
     recording: Operation | None = None
     names: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of its numbers
+    divisors: dict[Node, Node] = field(default_factory=dict)  # of its integer remainders, to bound them
     _numbered: dict[Hashable, Node] = field(default_factory=dict)
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, INT64
+from fusedsl.graph.ranges import is_always_below
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.tracing.arrays import as_array, current, fresh, read, user_number, viewed
@@ -117,6 +118,8 @@ def array_axes(entries: Sequence[Any]) -> list[int]:
 def in_bounds(indices: Any, extent: Any) -> Term:
     """Indices from 0 up. A bad one makes the call raise, and reads element 0 meanwhile."""
     index = read(indices).cast(INT64)
+    if is_always_below(current(), index.node, as_size(extent)):
+        return index  # on a GPU, a check would make the host wait
     size = user_number(extent, INT64)
     wrapped = (index < 0).where(index + size, index)
     outside = (wrapped < 0) | (wrapped >= size)

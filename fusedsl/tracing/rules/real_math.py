@@ -78,6 +78,7 @@ def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
         rounded_up = rest.differs(0) & ((rest ^ divisor) < 0)
         quotient = b.equals(-1).where(-a, quotient - rounded_up.cast(a.dtype))
         rest = rounded_up.where(rest + divisor, rest)
+    a.builder.graph.divisors[rest.node] = b.node
     return b.equals(0).where(0, quotient), rest
 
 
