@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from sys import modules
 from types import FunctionType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -43,6 +44,10 @@ class FusedFunction(Inlined, Generic[P, R]):
         self._driver.name = getattr(named, "__name__", self._driver.name)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            from fusedsl.interop.torch_compile import call_uncompiled
+
+            return call_uncompiled(self, args, kwargs)  # type: ignore[no-any-return]
         if not kwargs:
             shortcut = self._driver.caches.shortcut
             if (result := shortcut(args)) is not MISS:

@@ -9,7 +9,7 @@ from typing import Any
 
 import dask
 import numpy as np
-from dask.array.core import handle_out
+from dask.array.core import Array, handle_out
 
 from fusedsl.driver.caches import KnownTrace
 from fusedsl.driver.calls import Call
@@ -36,6 +36,8 @@ from fusedsl.tracing.session import Break
 
 def obstacle(array: Any) -> str | None:
     """Why a Dask array cannot be traced."""
+    if not isinstance(array, Array):
+        return "Dask's experimental array.query-planning is on, whose arrays are not traced"
     if any(math.isnan(extent) for extent in array.shape):
         return "a Dask array has unknown chunk sizes, which compute_chunk_sizes() would find"
     if devices.kind_of(array._meta) is None:

@@ -13,6 +13,8 @@ import dask.array as da
 import numpy as np
 from dask.array.reductions import cumreduction
 
+from fusedsl.driver.options import Options
+from fusedsl.driver.pipeline import Driver
 from fusedsl.graph.node import Node
 from fusedsl.interop.dask.dataflow import LibraryResult
 from fusedsl.interop.dask.recipe import only_block
@@ -99,9 +101,20 @@ def _running_extreme(ufunc: np.ufunc, node: Node, source: Any) -> Any:
     limits = (
         (-np.inf, np.inf) if node.dtype.kind == "f" else (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max)
     )
-    return cumreduction(
-        ufunc.accumulate, ufunc, limits[ufunc is np.minimum], source, node.attr[0], node.dtype
-    )
+    scan = _running_minimum if ufunc is np.minimum else _running_maximum
+    return cumreduction(scan, ufunc, limits[ufunc is np.minimum], source, node.attr[0], node.dtype)
+
+
+# CuPy's ufuncs accumulate only sums and products, so a kernel of ours takes each chunk.
+_minima, _maxima = Driver(np.minimum.accumulate, Options()), Driver(np.maximum.accumulate, Options())
+
+
+def _running_minimum(chunk: Any, axis: int) -> Any:
+    return _minima.call((chunk, axis), {})
+
+
+def _running_maximum(chunk: Any, axis: int) -> Any:
+    return _maxima.call((chunk, axis), {})
 
 
 _EQUIVALENTS: dict[str, Callable[..., Any]] = {

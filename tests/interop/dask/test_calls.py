@@ -13,6 +13,7 @@ from support.lazy import check, computed, nothing_computed
 
 import fusedsl
 from fusedsl import FusionError, FusionWarning, fuse
+from fusedsl.interop.dask import handover
 
 VALUES = normal(12, 6, dtype=np.float64)
 SCALE = 2.0
@@ -334,3 +335,31 @@ def test_dask_arrays_in_less_plain_objects(x, kind, segment):
     holder.values = x
     assert [each.kind for each in fused.plan(holder, by).segments] == [segment]
     assert_same(fused(holder, by).compute(), VALUES * by)
+
+
+def test_arrays_of_dasks_query_planning_run_unfused():
+    program = """
+import dask
+dask.config.set({"array.query-planning": True})
+import dask.array as da, numpy as np, fusedsl
+fused, x = fusedsl.fuse(lambda a: a - a.mean(0)), da.from_array(np.eye(4), chunks=2)
+assert np.array_equal(fused(x).compute(), np.eye(4) - 0.25)
+assert "query-planning" in repr(fused.plan(x))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.gpu
+def test_a_cupy_chunk_is_scanned_by_a_kernel(cupy):
+    """CuPy's `maximum` has no `accumulate`."""
+    scanned = handover._running_maximum(cupy.asarray(VALUES), 1)
+    assert_same(scanned.get(), np.maximum.accumulate(VALUES, 1), exact=True)
+
+
+@pytest.mark.gpu
+def test_running_extremes_of_cupy_chunks(x):
+    cupy = pytest.importorskip("cupy")
+    on_gpu = x.map_blocks(cupy.asarray, meta=cupy.asarray(x._meta))
+    chunks = fuse(lambda a: np.maximum.accumulate(a * 2))(on_gpu).to_delayed().ravel()
+    got = np.concatenate([chunk.get() for chunk in dask.compute(*chunks, scheduler="sync")])
+    assert_same(got, np.maximum.accumulate(VALUES * 2), exact=True)

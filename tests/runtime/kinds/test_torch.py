@@ -278,3 +278,17 @@ def test_jit_trace_is_refused():
     affine(torch.ones(3))
     with pytest.raises(FusionError, match="constant"):
         torch.jit.trace(lambda t: affine(t) + t, torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: lambda t: f(t + 1, by=2.0) * 3], ids=["alone", "inside"]
+)
+def test_torch_compile_runs_a_fused_call_between_its_graphs(wrap):
+    def centred(a, by=1.0):
+        return (a - np.mean(np.asarray(a))) * by
+
+    fused, x = fuse(centred), torch.arange(6.0)
+    compiled = torch.compile(wrap(fused), backend="eager")
+    for values in (x, x * x, x[:4]):
+        torch.testing.assert_close(compiled(values), wrap(centred)(values))
+    assert fused.cache_info().hits
