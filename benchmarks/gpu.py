@@ -15,11 +15,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from workloads import WORKLOADS, agrees, as_tuple, reference
+import workloads
+from shapes import SHAPES
+from workloads import agrees, as_tuple, reference
 
 import fusedsl
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, CudaError, check, device_attribute, gpu_at
 
+WORKLOADS = workloads.WORKLOADS | SHAPES
 # Peers' compiles take most of the time. None starts after this, so that a run ends within 8 minutes.
 PEER_DEADLINE_SECONDS = 330
 

@@ -43,6 +43,7 @@ SERIAL_ROW = 32  # up to this length, one thread takes an outer row alone
 MIN_ROWS_PER_COLUMN_PART = 8  # so that partial column sums add little traffic
 COLUMN_WAVES = 2
 CLUSTER_WORDS = 32  # in a thread of a cluster, where the row allows: more blocks hide its barriers
+EASY_CLUSTER = 8  # blocks; in a larger one, merging takes too great a share of each thread's work
 SCAN_WORDS = 32  # in a thread of a split scan
 
 
@@ -173,8 +174,14 @@ class RowScheduler:
         """The row in the registers of several blocks."""
         if not self.may_span_blocks or self.device.max_cluster == 1:
             return None
-        for words, threads in ((CLUSTER_WORDS, BLOCK), (MAX_WORDS, BLOCK), (MAX_WORDS, LARGE_BLOCK)):
-            schedule = self.held(words, threads * self.device.max_cluster)
+        most = self.device.max_cluster
+        for words, threads, blocks in (
+            (CLUSTER_WORDS, BLOCK, min(most, EASY_CLUSTER)),
+            (MAX_WORDS, BLOCK, min(most, EASY_CLUSTER)),
+            (MAX_WORDS, BLOCK, most),
+            (MAX_WORDS, LARGE_BLOCK, most),
+        ):
+            schedule = self.held(words, threads * blocks)
             if schedule and schedule.team > threads:
                 return self._fitting(replace(schedule, threads=threads))
         return None
