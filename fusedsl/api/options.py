@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from fusedsl.backends.interface import Schedule
 from fusedsl.driver.options import Options
 from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.tracing.rules import name_of, ufuncs
@@ -26,7 +27,7 @@ class OptionValues(TypedDict, total=False):
     min_segment_size: int | None
     max_segment_size: int | None
     cache_size: int
-    schedule: Mapping[int, Any] | None
+    schedule: Schedule | Mapping[int, Any] | None
     autotune: bool
     fastmath: bool
 
@@ -49,8 +50,10 @@ def checked(values: Mapping[str, Any]) -> Options:
         bool(given.get("fastmath")),
     )
     schedule = given.get("schedule", {})
+    if hasattr(schedule, "describe"):  # one schedule alone: a panel's knows its segment
+        schedule = {getattr(schedule, "_segment", 0): schedule}
     if not isinstance(schedule, Mapping) or not all(type(index) is int and index >= 0 for index in schedule):
-        raise TypeError("schedule must map segment indices to schedules")
+        raise TypeError("schedule must be a schedule, or map segment indices to schedules")
     strict, autotune = bool(given.get("strict")), bool(given.get("autotune"))
     is_disabled = os.environ.get("FUSEDSL_DISABLE", "0") not in ("", "0")
     return Options(controls, strict, cache_size or Options.cache_size, dict(schedule), autotune, is_disabled)

@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusedsl.backends.interface import Kernel
 from fusedsl.driver.segments import Segment
 
 _MAX_OPS_SHOWN = 12
+_MAX_PERIOD = 24  # segments in a turn that folds
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,18 +61,56 @@ class Plan:
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.summary()}"]
         rows = [("#", "kind", "device", "shape", "ops")]
-        rows += [
-            (str(at), s.kind, s.device, shown_shape(s), shown_ops(s)) for at, s in enumerate(self.segments)
-        ]
-        indent = " " * (len(rows[-1][0]) + 2)
-        for line, segment in zip(aligned(rows), [None, *self.segments], strict=True):
-            lines.append(line)
-            if segment and segment.reason:
-                where = f" ({short_location(segment.location)})" if segment.location else ""
-                lines.append(f"{indent}why: {short_reason(segment)}{where}")
-            if segment and segment.schedule:
+        runs = folded(self.segments)
+        shown = [(at, self.segments[at]) for run in runs for at in run.first]
+        rows += [(str(at), s.kind, s.device, shown_shape(s), shown_ops(s)) for at, s in shown]
+        indent, (heads, *table) = " " * (len(rows[-1][0]) + 2), aligned(rows)
+        notes = {run.first[-1]: run.note() for run in runs if run.turns > 1}
+        lines.append(heads)
+        for line, (at, segment) in zip(table, shown, strict=True):
+            lines += [line, *(f"{indent}{label}: {words}" for label, words in remarks(segment, located=True))]
+            if segment.schedule:
                 lines.append(f"{indent}how: {segment.schedule.describe()}")
+            lines += [notes[at]] if at in notes else []
         return "\n".join(lines + self.notes())
+
+
+class Run(NamedTuple):
+    """Segments that come `turns` times in a row."""
+
+    first: range  # the indices of the first turn
+    turns: int
+
+    def note(self) -> str:
+        start, last = self.first[0], self.first[0] + len(self.first) * self.turns - 1
+        these = f"#{start} runs" if len(self.first) == 1 else f"#{start} to #{self.first[-1]} run"
+        return f"{these} {self.turns} times in a row, as #{start} to #{last}."
+
+
+def folded(segments: Sequence[Segment]) -> list[Run]:
+    """Covers the segments. They count as the same if they differ only in the indices of their ops."""
+    keys = [(s.kind, s.ops, s.device, s.shape, s.location, s.reason, s.schedule) for s in segments]
+    runs, start = [], 0
+
+    def run_with(period: int) -> Run:
+        turns, first = 1, keys[start : start + period]
+        while keys[start + turns * period : start + (turns + 1) * period] == first:
+            turns += 1
+        return Run(range(start, start + period), turns)
+
+    while start < len(keys):
+        options = (run_with(period) for period in range(1, min(_MAX_PERIOD, len(keys) - start) + 1))
+        runs.append(max(options, key=lambda run: len(run.first) * (run.turns - 1)))
+        start += len(runs[-1].first) * runs[-1].turns
+    return runs
+
+
+def remarks(segment: Segment, *, located: bool = False) -> list[tuple[str, str]]:
+    """Why it stands apart, what that costs and what to try, each with its label."""
+    where = f" ({short_location(segment.location)})" if located and segment.location else ""
+    why = segment.reason and short_reason(segment) + where
+    labelled = ("why", why), ("cost", segment.cost), ("try", segment.advice)
+    return [(label, words) for label, words in labelled if words]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

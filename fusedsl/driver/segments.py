@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 from fusedsl.backends.interface import Kernel, Schedule
@@ -13,7 +14,8 @@ from fusedsl.graph.node import Operation
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import ARRAY_TYPES, Spec
 from fusedsl.schedule.fusion.segment import Reason
-from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep
+from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, memories_read
+from fusedsl.support.units import shown_bytes
 from fusedsl.tracing.session import Break
 
 
@@ -39,6 +41,8 @@ class Segment:
     _scheduled: Scheduled | None = field(default=None, repr=False, compare=False)
     _has_rule: bool = field(default=True, repr=False)
     _origin: Origin | None = field(default=None, repr=False, compare=False)
+    cost: str | None = None  # of what `reason` tells, in words
+    advice: str | None = None  # what to change, where something can be
 
     @property
     def schedule(self) -> Schedule | None:
@@ -71,14 +75,23 @@ def segments_of(plan: SizedPlan, inputs: Sequence[Any]) -> list[Segment]:
         fresh = [op for op in operations if op not in seen] or operations
         seen.update(operations)
         fields = names, indices, step.device, words(step.reason), fresh[0].location if fresh else ""
-        origin = Origin(plan.template.program, step, facts)
+        more: dict[str, Any] = {"_origin": Origin(plan.template.program, step, facts)}
+        if step.reason:
+            more |= {"cost": _cost_of(step, facts), "advice": step.reason.advice}
         if isinstance(step, LibraryStep):
-            segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))
+            segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, **more))
         else:
             bound = next(kernel_steps)
             kind = getattr(bound.schedule, "kind", step.nest.body.kind)
-            segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, _origin=origin))
+            segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, **more))
     return segments
+
+
+def _cost_of(step: KernelStep | LibraryStep, facts: Facts) -> str:
+    between = (memory for memory in set(memories_read(step)) if memory.slot is None)
+    stored = sum(prod(facts.peek_all(memory.shape)) * memory.dtype.itemsize for memory in between)
+    cost = "one more launch" if isinstance(step, KernelStep) else "a library call, at its usual speed"
+    return f"{cost}, and {shown_bytes(stored)} stored to be read here" if stored else cost
 
 
 def _without_data(given: Any) -> Any:

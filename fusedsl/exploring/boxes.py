@@ -16,7 +16,7 @@ from fusedsl.graph.program import Program
 from fusedsl.schedule.fusion.steps import KernelStep, Operand, memories_read
 from fusedsl.support.walks import reachable
 
-MAX_BOXES = 20  # of ops in one segment; past this, runs of ops share a box
+MAX_BOXES = 16  # of ops in one segment; past this, runs of ops share a box
 MAX_ARRAYS = 8  # that a segment is shown to read, and again to write
 # NumPy reads x for its mean, then writes x - mean, squares that in place and sums it.
 _NUMPY_SWEEPS = {"var": 6, "std": 6}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
@@ -10,9 +11,8 @@ from typing import Literal
 from fusedsl.backends.interface import Kernel
 from fusedsl.exploring.extra import optional
 
+_LONG_CELL = 40  # characters; a narrow window scrolls before it squeezes such a column
 MAX_LINES = 400  # of a listing: the HTML is saved with the notebook
-
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 # Greys are translucent, and each hue is mixed with the page's text colour, so any theme will do.
 _HUES = {
@@ -23,20 +23,24 @@ _HUES = {
     ".c,.c1,.cm": "#808890",
 }
 _RULES = {
-    "": "font:13px/1.45 system-ui,sans-serif;max-width:980px;text-align:left",
+    "": "font:13px/1.45 system-ui,sans-serif;max-width:980px;text-align:left;width:100%;contain:inline-size",
     "p": "margin:4px 0",
     ".quiet": "opacity:.75",
-    ".scroll": "max-height:1400px;overflow:auto;margin:8px 0",
+    ".scroll": "overflow-x:auto;margin:8px 0",
+    # A notebook that is not trusted loses these rules and all inline SVG, and shows the image.
+    ".still": "display:none",
+    ".live": "display:block!important",
     ".card": "border-left:3px solid;padding:1px 0 1px 10px;margin:10px 0",
     ".bar": "display:inline-block;height:9px;border-radius:2px;margin-right:6px;min-width:2px",
     "summary": "cursor:pointer;display:list-item",
     "pre": "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;max-height:420px;overflow:auto;margin:4px 0;"
-    "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre",
+    "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre;word-break:normal",
     "table": "border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto",
     "table tbody tr,table tbody tr:nth-child(n)": "background:none",
     # Long selectors, to outweigh Jupyter's own rules for tables.
-    ".scroll table tr th,.scroll table tr td": "text-align:left;vertical-align:top;padding:3px 10px;"
-    "border-bottom:1px solid #8884",
+    ".scroll table tr th,.scroll table tr td": "text-align:left;vertical-align:top;padding:3px 6px;"
+    "border-bottom:1px solid #8884;max-width:none;word-break:normal;overflow-wrap:normal",
+    ".scroll table tr .words": "min-width:16em",
     ".scroll table tr .number": "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums",
     **{kinds: f"color:{hue};color:color-mix(in srgb,{hue} 75%,currentColor)" for kinds, hue in _HUES.items()},
 }
@@ -58,12 +62,6 @@ def as_text(text: object) -> str:
     return escape(re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text)))
 
 
-def shown_bytes(count: float) -> str:
-    power = min(len(_UNITS) - 1, max(0, int(count).bit_length() - 1) // 10)
-    scaled = count / 1024**power
-    return f"{scaled:.0f} {_UNITS[power]}" if scaled >= 100 else f"{scaled:.3g} {_UNITS[power]}"
-
-
 def page(parts: Iterable[str]) -> Html:
     # MathJax would read the text between two dollar signs as a formula.
     body = "\n".join(parts)
@@ -75,9 +73,23 @@ def paragraph(text: str, *, lead: str = "", quiet: bool = False) -> str:
     return opening + f"<b>{as_text(lead)}</b> " * bool(lead) + f"{as_text(text)}</p>"
 
 
+def picture(inline: str, standalone: str, description: str) -> str:
+    """Two forms of one SVG: the first takes the page's colours, and the second survives a sanitiser."""
+    data = base64.b64encode(standalone.encode()).decode()
+    return (
+        f'<img class="still" alt="{as_text(description)}" src="data:image/svg+xml;base64,{data}">'
+        f'<div class="live scroll" hidden style="display:none">{inline}</div>'
+    )
+
+
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()) -> str:
     """The columns whose heads are among `numbers` are set to the right."""
-    looks = [' class="number"' * (head in numbers) for head in heads]
+    rows = list(rows)
+    longest = (max((len(str(cells[at])) for cells in rows), default=0) for at in range(len(heads)))
+    looks = [
+        ' class="number"' if head in numbers else ' class="words"' * (length > _LONG_CELL)
+        for head, length in zip(heads, longest, strict=True)
+    ]
 
     def row(tag: str, cells: Sequence[object]) -> str:
         pairs = zip(looks, cells, strict=True)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from fusedsl.api.plan import Plan, short_location, short_reason, shown_ops, shown_shape
+from fusedsl.api.plan import Plan, folded, remarks, short_location, shown_ops, shown_shape
 from fusedsl.driver.segments import Segment
 from fusedsl.exploring import markup
 from fusedsl.exploring.boxes import Flow, flows_of
 from fusedsl.exploring.costs import least_traffic
 from fusedsl.exploring.extra import HOW_TO_INSTALL, optional
-from fusedsl.exploring.picture import MAX_BANDS, colour_of, plan_svg
+from fusedsl.exploring.picture import MAX_BANDS, Bar, colour_of, plan_svg
+from fusedsl.support.units import shown_bytes
 
 MAX_CARDS = 12
 _BAR_WIDTH = 220
@@ -18,27 +19,37 @@ _BAR_WIDTH = 220
 
 def plan_html(plan: Plan, assembly: bool) -> markup.Html:
     flows = flows_of(plan.segments)
-    parts = [markup.paragraph(plan.summary(), lead=plan.name), *map(markup.paragraph, plan.notes())]
+    heading = [markup.paragraph(plan.summary(), lead=plan.name), *map(markup.paragraph, plan.notes())]
+    return markup.page([*heading, *drawn(plan, flows), *_cards(plan, flows, assembly)])
+
+
+def drawn(plan: Plan, flows: Sequence[Flow], bars: Mapping[int, Bar] | None = None) -> list[str]:
     if optional("fast_sugiyama") is None:
-        parts += [_table(plan), markup.paragraph(f"For a picture: {HOW_TO_INSTALL}.", quiet=True)]
-    elif plan.segments:
-        parts.append(f'<div class="scroll">{plan_svg(plan, flows)}</div>')
-        if len(plan.segments) > MAX_BANDS:
-            parts.append(f"<details><summary>All segments</summary>{_table(plan)}</details>")
-    parts += _cards(plan, flows, assembly)
-    return markup.page(parts)
+        return [_table(plan), markup.paragraph(f"For a picture: {HOW_TO_INSTALL}.", quiet=True)]
+    forms = (plan_svg(plan, flows, bars, standalone=standalone) for standalone in (False, True))
+    parts = [markup.picture(next(forms), next(forms), f"The plan of {plan.name}")] if plan.segments else []
+    if len(_distinct(plan)) > MAX_BANDS:
+        parts.append(f"<details><summary>All segments</summary>{_table(plan)}</details>")
+    return parts
+
+
+def _distinct(plan: Plan) -> list[int]:
+    return [index for run in folded(plan.segments) for index in run.first]
 
 
 def _table(plan: Plan) -> str:
-    rows = (
-        (index, s.kind, s.device, shown_shape(s), shown_ops(s), short_reason(s), short_location(s.location))
-        for index, s in enumerate(plan.segments)
-    )
-    return markup.table(("#", "kind", "device", "shape", "ops", "why", "where"), rows)
+    rows: list[Sequence[object]] = []
+    for run in folded(plan.segments):
+        for index in run.first:
+            s = plan.segments[index]
+            why = "; ".join(f"{label}: {words}" for label, words in remarks(s)).removeprefix("why: ")
+            cells = s.kind, s.device, shown_shape(s), shown_ops(s), why, short_location(s.location)
+            rows.append((index, run.turns, *cells))
+    return markup.table(("#", "times", "kind", "device", "shape", "ops", "why", "where"), rows)
 
 
 def _cards(plan: Plan, flows: Sequence[Flow], assembly: bool) -> list[str]:
-    fused = [index for index, segment in enumerate(plan.segments) if segment.schedule]
+    fused = [index for index in _distinct(plan) if plan.segments[index].schedule]
     cards = [_card(index, plan.segments[index], flows[index], assembly) for index in fused[:MAX_CARDS]]
     if rest := fused[MAX_CARDS:]:
         note = f"{len(rest)} more segments have kernels: see plan.segments[{rest[0]}].kernels and later."
@@ -59,9 +70,7 @@ def _card(index: int, segment: Segment, flow: Flow, assembly: bool) -> str:
         bars.append((theirs, "#8888", f"in unfused NumPy, {theirs / ours:.1f} times as much"))
     for count, fill, words in bars:
         look = f"width:{_BAR_WIDTH * count / max(ours, theirs):.0f}px;background:{fill}"
-        parts.append(
-            f'<div><span class="bar" style="{look}"></span>{markup.shown_bytes(count)} {words}</div>'
-        )
+        parts.append(f'<div><span class="bar" style="{look}"></span>{shown_bytes(count)} {words}</div>')
     for kernel in segment.kernels:
         parts.append(markup.listing(kernel, segment.device, "source"))
         if assembly:

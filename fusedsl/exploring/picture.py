@@ -6,11 +6,12 @@ Text takes the page's colour and all fills are translucent, so one picture suits
 from __future__ import annotations
 
 import linecache
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fusedsl.api.plan import Plan, short_location, short_reason, shown_shape
+from fusedsl.api.plan import Plan, folded, remarks, short_location, shown_shape
 from fusedsl.driver.segments import Segment
 from fusedsl.exploring.boxes import Box, Flow, condensed, flows_of
 from fusedsl.exploring.layout import (
@@ -29,11 +30,16 @@ from fusedsl.exploring.markup import as_text
 COLOURS = ("#3b82f6", "#10a37f", "#a463f2", "#e0559b", "#0ea5c4", "#84a314")
 FALLBACK_COLOUR = "#e8890c"
 MAX_BANDS = 40
-_WORDS_WIDTH, _WORDS_PER_LINE, _CODE_PER_LINE, _LINE = 290, 42, 40, 16
+_WORDS_WIDTH, _WORDS_PER_LINE, _CODE_PER_LINE, _CODE_LINES, _LINE = 290, 42, 40, 3, 16
 _MARGIN, _CUT_HEIGHT, _MIN_GRAPH_WIDTH = 14, 22, 300
 _RUNS, _MAX_GRAPH_WIDTH = (8, 4, 2, 1), 800
 _MONOSPACED = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _PROSE = 'font-family="system-ui,sans-serif"'
+
+
+class Bar(NamedTuple):
+    share: float  # of a band's width
+    words: str
 
 
 class _Band(NamedTuple):
@@ -58,30 +64,43 @@ def source_line(location: str) -> str:
     return linecache.getline(path, int(line)).strip() if line.isdecimal() else ""
 
 
-def plan_svg(plan: Plan, flows: Sequence[Flow] | None = None, *, standalone: bool = False) -> str:
-    """A `standalone` picture has no page to take its colours from, and brings its own."""
-    segments = plan.segments[:MAX_BANDS]
-    graphs = [_fitted(flow) for flow in (flows or flows_of(plan.segments))[:MAX_BANDS]]
-    room = max([_MIN_GRAPH_WIDTH, *(layout.width for layout, _ in graphs)])
+def plan_svg(
+    plan: Plan,
+    flows: Sequence[Flow] | None = None,
+    bars: Mapping[int, Bar] | None = None,
+    *,
+    standalone: bool = False,
+) -> str:
+    """`bars` go by segment. A `standalone` picture has no page to take colours from, and brings its own."""
+    flows, runs = flows or flows_of(plan.segments), folded(plan.segments)
+    indices = [at for run in runs for at in run.first]
+    notes = {run.first[-1]: run.note() for run in runs if run.turns > 1}
+    graphs = {at: _fitted(flows[at]) for at in indices[:MAX_BANDS]}
+    room = max([_MIN_GRAPH_WIDTH, *(layout.width for layout, _ in graphs.values())])
     width = _WORDS_WIDTH + room + 2 * _MARGIN
-    colours = [colour_of(*pair) for pair in enumerate(segments)]
-    bands: list[_Band] = []
+    colours = [colour_of(*pair) for pair in enumerate(plan.segments)]
+    bands: dict[int, _Band] = {}
     parts, top = [], 1.0
-    for index, (segment, (layout, drawn)) in enumerate(zip(segments, graphs, strict=True)):
+    for index, (layout, drawn) in graphs.items():
         if index:
             parts.append(_cut_line(top - _CUT_HEIGHT / 2, width))
-        words, words_height = _words(index, segment, top)
+        words, words_height = _words(index, plan.segments[index], top, (bars or {}).get(index))
         height = max(words_height, layout.height) + 2 * _MARGIN
-        bands.append(_Band(layout, drawn, _WORDS_WIDTH + _MARGIN + (room - layout.width) / 2, top + _MARGIN))
+        bands[index] = _Band(layout, drawn, _WORDS_WIDTH + _MARGIN + (room - layout.width) / 2, top + _MARGIN)
         parts += [
             f'<rect x="1" y="{top:.0f}" width="{width - 2:.0f}" height="{height:.0f}" rx="8" '
             f'fill="{colours[index]}" fill-opacity=".07" stroke="{colours[index]}" stroke-opacity=".6"/>',
             *words,
-            *_graph(bands, colours),
+            *_graph(bands, index, colours),
         ]
         top += height + _CUT_HEIGHT
-    if hidden := len(plan.segments) - len(segments):
-        parts.append(_text(_MARGIN, top, f"and {hidden} more segments", _PROSE))
+        if index in notes:
+            parts.append(_text(_MARGIN, top - 3, notes[index], f'{_PROSE} font-weight="600"'))
+            top += _CUT_HEIGHT
+    if len(indices) > MAX_BANDS:
+        parts.append(
+            _text(_MARGIN, top, f"and {len(plan.segments) - indices[MAX_BANDS]} more segments", _PROSE)
+        )
         top += _CUT_HEIGHT + _LINE
     height = max(1, top - _CUT_HEIGHT + 1)
     pad = _MARGIN if standalone else 0
@@ -121,7 +140,7 @@ def _cut_line(y: float, width: float) -> str:
     )
 
 
-def _words(index: int, segment: Segment, top: float) -> tuple[list[str], float]:
+def _words(index: int, segment: Segment, top: float, bar: Bar | None) -> tuple[list[str], float]:
     """The band's title and, under it, why it starts here and at which line."""
     facts = [
         segment.device,
@@ -133,23 +152,40 @@ def _words(index: int, segment: Segment, top: float) -> tuple[list[str], float]:
         (f"#{index} {segment.kind}", f'{_PROSE} font-size="14" font-weight="600"'),
         (" · ".join(filter(None, facts)), quiet),
     ]
-    if segment.reason:
-        why = textwrap.wrap(f"Why: {short_reason(segment)}", _WORDS_PER_LINE, max_lines=8, placeholder=" …")
-        lines += [("", ""), *((line, _PROSE) for line in why)]
+    parts = []
+    if bar:
+        place = f'x="{_MARGIN}" y="{top + _MARGIN + 2 * _LINE + 5:.0f}" height="10" rx="2"'
+        for share, opacity in ((1, 0.2), (bar.share, 1)):
+            look = f'fill="{colour_of(index, segment)}" fill-opacity="{opacity}"'
+            parts.append(f'<rect {place} width="{share * (_WORDS_WIDTH - 2 * _MARGIN):.0f}" {look}/>')
+        lines += [("", "")] * 2 + [(line, _PROSE) for line in textwrap.wrap(bar.words, _WORDS_PER_LINE)]
+    for label, words in remarks(segment):
+        wrapped = textwrap.wrap(f"{label.title()}: {words}", _WORDS_PER_LINE, max_lines=8, placeholder=" …")
+        lines += [("", ""), *((line, _PROSE) for line in wrapped)]
     if segment.location:
-        code = textwrap.wrap(source_line(segment.location), _CODE_PER_LINE, max_lines=3, placeholder=" …")
         lines += [("", ""), (clipped(short_location(segment.location), _WORDS_PER_LINE), quiet)]
-        lines += [(line, 'font-size="11"') for line in code]
-    parts, y = [], top + _MARGIN - 3
+        lines += [(line, 'font-size="11"') for line in _wrapped_code(source_line(segment.location))]
+    y = top + _MARGIN - 3
     for line, attributes in lines:
         y += _LINE if line else _LINE / 2
         parts += [_text(_MARGIN, y, line, attributes)] * bool(line)
     return parts, y - top - _MARGIN + 3
 
 
-def _graph(bands: Sequence[_Band], colours: Sequence[str]) -> list[str]:
-    """The boxes and edges of the last band."""
-    band, colour = bands[-1], colours[len(bands) - 1]
+def _wrapped_code(code: str) -> list[str]:
+    """It breaks after a space, a bracket or a comma, and so never inside a name."""
+    lines = [""]
+    for piece in re.findall(r"[^ (\[,]*[ (\[,]*", code):
+        if lines[-1] and len(lines[-1] + piece.rstrip()) > _CODE_PER_LINE:
+            lines.append("")
+        lines[-1] += piece
+    lines[_CODE_LINES - 1 :] = ["".join(lines[_CODE_LINES - 1 :])]
+    return [clipped(line.rstrip(), _CODE_PER_LINE) for line in lines if line]
+
+
+def _graph(bands: Mapping[int, _Band], index: int, colours: Sequence[str]) -> list[str]:
+    """The boxes and edges of one band."""
+    band, colour = bands[index], colours[index]
     parts = []
     for start, lanes, end in band.layout.routes:
         first = band.spot(start)
@@ -161,8 +197,7 @@ def _graph(bands: Sequence[_Band], colours: Sequence[str]) -> list[str]:
         parts.append(
             _box(box, spot, colours[box.source[0]] if box.source else None if box.role == "read" else colour)
         )
-        if box.source and box.source[0] == len(bands) - 2:
-            before = bands[-2]
+        if box.source and box.source[0] == index - 1 and (before := bands.get(index - 1)):
             written = before.drawn[box.source[1]]
             origin = before.spot(written)
             # Only where the line would cross no box. Elsewhere the name and colour say enough.

@@ -36,10 +36,12 @@ def _figure_type() -> Any:
 def figure_of(plan: Plan, rows: Sequence[Row], is_model: bool) -> Any:
     index = rows[0].segment
     segment = plan.segments[index]
-    figure = _figure_type()(figsize=(11, max(3.6, 1.2 + 0.34 * len(rows))), dpi=90, layout="constrained")
-    bars, roofline = figure.subplots(1, 2)
+    # One above the other, so that a narrow window need not shrink them.
+    heights = 0.7 + 0.4 * len(rows), 3
+    figure = _figure_type()(figsize=(6.8, sum(heights) + 0.4), dpi=90, layout="constrained")
+    bars, roofline = (part.subplots() for part in figure.subfigures(2, 1, height_ratios=heights))
     where = "a model, not a measurement" if is_model else f"timed on {segment.device}"
-    figure.suptitle(f"{plan.name}, segment {index} ({segment.kind}): {where}", parse_math=False)
+    figure.suptitle(f"{plan.name}, segment {index} ({segment.kind}): {where}", parse_math=False, fontsize=10)
     colours = [_DIFFERS if row.agrees is False else _CURRENT if row.is_current else _OTHER for row in rows]
     _draw_bars(bars, rows, colours, is_model)
     if is_model:
@@ -72,8 +74,8 @@ def _draw_bars(axes: Any, rows: Sequence[Row], colours: Sequence[str], is_model:
     for bar, cost in zip(drawn, costs, strict=True):
         if cost > limit:
             bar.set(hatch="//", edgecolor="white")
-    axes.set_yticks(range(len(rows)), [textwrap.fill(name, 52) for name in names], fontsize=8)
-    axes.set_xlabel("modelled cost (1 = least traffic at full bandwidth)" if is_model else "microseconds")
+    axes.set_yticks(range(len(rows)), [textwrap.fill(name, 56) for name in names], fontsize=8.5)
+    axes.set_xlabel("modelled cost (1 is the least possible)" if is_model else "microseconds")
     axes.margins(x=0.2, y=0.02)
     axes.invert_yaxis()
 
@@ -96,4 +98,10 @@ def _draw_roofline(
             )
     if rows[0].operations:
         axes.legend(loc="lower right")
+    ticker = required("matplotlib.ticker", "plotting")
+    for axis in (axes.xaxis, axes.yaxis):
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_locator(ticker.NullLocator())
     axes.grid(alpha=0.25)

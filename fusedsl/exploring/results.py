@@ -11,6 +11,7 @@ from fusedsl.backends.interface import Schedule
 from fusedsl.exploring import markup
 from fusedsl.exploring.extra import required
 from fusedsl.exploring.rows import Row
+from fusedsl.support.units import shown_bytes
 
 if TYPE_CHECKING:
     from fusedsl.exploring.panel import Panel
@@ -67,7 +68,9 @@ class Exploration:
         from fusedsl.exploring.panel import Panel
 
         index = self._chosen(segment)
-        return Panel(self.plan.segments[index], [row.schedule for row in self.rows if row.segment == index])
+        return Panel(
+            index, self.plan.segments[index], [row.schedule for row in self.rows if row.segment == index]
+        )
 
     def _chosen(self, segment: int | None) -> int:
         if not self._current:
@@ -81,7 +84,7 @@ class Exploration:
     def _cells(self, row: Row) -> dict[str, str]:
         cells = {"#": str(row.segment), "schedule": row.schedule.describe() + " (current)" * row.is_current}
         if row.seconds is None:
-            cells |= {"modelled cost": f"{row.cost:.2f}", "traffic": markup.shown_bytes(row.traffic)}
+            cells |= {"modelled cost": f"{row.cost:.2f}", "traffic": shown_bytes(row.traffic)}
         else:
             cells |= {
                 "time": f"{row.seconds * 1e6:,.1f} µs",
@@ -92,8 +95,8 @@ class Exploration:
         if row.occupancy is not None:
             cells |= {
                 "registers": str(row.registers),
-                "shared": markup.shown_bytes(row.shared_bytes or 0),
-                "spills": markup.shown_bytes(row.spill_bytes or 0),
+                "shared": shown_bytes(row.shared_bytes or 0),
+                "spills": shown_bytes(row.spill_bytes or 0),
                 "occupancy": f"{row.occupancy:.0%}",
             }
         return cells

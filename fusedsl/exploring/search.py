@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from fusedsl.backends.interface import Schedule
 from fusedsl.driver.copies import with_private_copies
 from fusedsl.driver.templates import Scheduled, SizedPlan
 from fusedsl.driver.tuning.trials import intercepted, run_trials
-from fusedsl.exploring.extra import optional
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.launching import CompileCounts
 from fusedsl.runtime.strides import offset_bounds
@@ -29,6 +28,7 @@ def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explo
     CUDA specs nothing runs, and a model ranks the candidates. A terminal or notebook shows progress.
     """
     # Imported here, so that `import fusedsl` loads neither the CUDA schedulers nor the drawing code.
+    from fusedsl.exploring.progress import progress
     from fusedsl.exploring.results import Exploration
     from fusedsl.exploring.rows import Row, modelled_row, timed_row
 
@@ -36,38 +36,38 @@ def explore(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explo
     is_model = any(type(leaf) is Spec and leaf.device != "cpu" for leaf in leaves_of((args, kwargs)))
     if not is_model:
         args, kwargs = map_leaves(_with_data, (args, kwargs))
+    fused = fused.with_options(autotune=False)
     rows: list[Row] = []
     counts = CompileCounts()
 
+    def candidates(step: Scheduled) -> Iterator[Schedule]:
+        """Taking them one by one moves the progress bar."""
+        for schedule in _candidates(step):
+            advance(f"segment {step.segment}")
+            yield schedule
+
     def model(plan: SizedPlan, inputs: Sequence[Any]) -> None:
         on_gpu = (step for step in plan.steps if step.backend.device != "cpu")
-        rows.extend(modelled_row(step, schedule) for step in on_gpu for schedule in _candidates(step))
+        rows.extend(modelled_row(step, schedule) for step in on_gpu for schedule in candidates(step))
 
     def measure(plan: SizedPlan, inputs: Sequence[Any]) -> None:
         """Runs the program on copies of what it writes, so that each step is tried on its real operands."""
         intercepted(plan, counts, try_all)(with_private_copies(inputs, plan.template.program.written))
 
     def try_all(step: Scheduled, arguments: Sequence[Any]) -> Schedule:
-        rows.extend(timed_row(step, each) for each in run_trials(step, _candidates(step), arguments, counts))
+        rows.extend(timed_row(step, each) for each in run_trials(step, candidates(step), arguments, counts))
         return step.schedule
 
-    plan = fused.with_options(autotune=False)._plan(args, kwargs, model if is_model else measure)
+    steps: list[Scheduled] = []
+    fused._plan(args, kwargs, lambda plan, _: steps.extend(plan.steps))
+    with progress(sum(len(_candidates(step)) for step in steps)) as advance:
+        plan = fused._plan(args, kwargs, model if is_model else measure)
     return Exploration(plan, rows, is_model)
 
 
-def _candidates(step: Scheduled) -> Iterable[Schedule]:
-    """The plan's own schedule comes first. Taking them one by one moves the progress bar."""
-    schedules = list(dict.fromkeys([step.schedule, *step.backend.candidates(step.nest)]))
-    if (bars := optional("rich.progress")) is None:
-        return schedules
-    console = optional("rich.console").Console(stderr=True)
-    if not console.is_terminal and not console.is_jupyter:
-        return schedules
-    # With no refreshing thread, the bar takes no time from the kernels.
-    bar: Iterable[Schedule] = bars.track(
-        schedules, f"segment {step.segment}", console=console, transient=True, auto_refresh=False
-    )
-    return bar
+def _candidates(step: Scheduled) -> list[Schedule]:
+    """The plan's own schedule comes first."""
+    return list(dict.fromkeys([step.schedule, *step.backend.candidates(step.nest)]))
 
 
 def _with_data(leaf: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from fusedsl.backends.interface import Schedule
 from fusedsl.driver.copies import with_private_copies
 from fusedsl.driver.runner import Runner
 from fusedsl.driver.templates import Scheduled, SizedPlan
-from fusedsl.runtime.cuda.driver import check, gpu_named
+from fusedsl.runtime.cuda.driver import gpu_named
+from fusedsl.runtime.cuda.timing import seconds_of_launches
 from fusedsl.runtime.launching import CompileCounts, Launch
 from fusedsl.schedule.loops.nest import Body
 
 # Schedules add in different orders. These bound the difference, as a share of the largest result.
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-11}
-SAMPLE_SECONDS = 2e-3  # a shorter sample would mostly measure the clock, or the wait for the GPU
+SAMPLE_SECONDS = 2e-3  # a shorter sample would mostly measure the clock, or the start of a graph
 MAX_LAUNCHES_IN_A_SAMPLE = 200
 MIN_ROUNDS, MAX_ROUNDS = 2, 9
 BUDGET_SECONDS = 1.0
@@ -70,19 +72,15 @@ def time_launches(
 
 
 def _sample(launch: Callable[..., Any], arguments: Sequence[Any], count: int, device: str) -> float:
-    _wait_for(device)
-    start = time.perf_counter_ns()
-    for _ in range(count):
-        launch(*arguments)
-    _wait_for(device)
-    return max(1, time.perf_counter_ns() - start) / count / 1e9
+    def work() -> None:
+        for _ in range(count):
+            launch(*arguments)
 
-
-def _wait_for(device: str) -> None:
-    if device != "cpu":
-        gpu = gpu_named(device)
-        with gpu.current():
-            check(gpu.api.cuCtxSynchronize())
+    if device == "cpu":
+        seconds = timeit.timeit(work, number=1)
+    else:
+        seconds = seconds_of_launches(gpu_named(device), work)
+    return max(seconds, 1e-9) / count
 
 
 def _tolerance(body: Body) -> float:
@@ -94,7 +92,7 @@ def _tolerance(body: Body) -> float:
 
 def _agree(got: Array, want: Array, tolerance: float) -> bool:
     if got is want or want.dtype.kind in "biu":
-        return bool(np.array_equal(got, want))
+        return got is want or bool(np.array_equal(got, want))
     wide = complex if want.dtype.kind == "c" else float
     ours, theirs = got.reshape(-1), want.reshape(-1)
     with np.errstate(all="ignore"):

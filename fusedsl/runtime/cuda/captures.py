@@ -35,6 +35,11 @@ class Capture:
     def has_ended(self) -> bool:
         return bool(self._end.value)
 
+    def end(self) -> None:
+        """For a graph of our own, whose end we know without being told."""
+        self._end.value = 1
+        forget_ended()
+
     def hold(self, thing: object) -> None:
         self.held[id(thing)] = thing
 

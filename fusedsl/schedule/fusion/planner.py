@@ -156,9 +156,13 @@ class _Planner:
         ]
         first = next(filter(None, operation.results))
         has_rule = first.op != "library"
-        reason = self.excluded[operation] if has_rule else f"{operation.name} has no fusion rule"
+        if has_rule:
+            reason = Reason(self.excluded[operation], advice="Drop that option to fuse it")
+        else:
+            advice = "If it is slow, write it with ops that fuse, or move it out of the way of those that do"
+            reason = Reason(f"{operation.name} has no fusion rule", advice=advice)
         results = [targets[node].memory if node and node in targets else None for node in operation.results]
-        return LibraryStep(roots.device(first), operation, Reason(reason), has_rule, leaves, results)
+        return LibraryStep(roots.device(first), operation, reason, has_rule, leaves, results)
 
     def _viewed(self, node: Node, targets: Mapping[Node, Place], roots: Roots) -> Place:
         if roots.is_free_view(node):
@@ -172,7 +176,8 @@ class _Planner:
         segment = Segment.around(segmenter.candidate(node), self.facts, device, 0)
         nest = write_nest(segment, self.graph, targets.get, {node: write.target}, fastmath=False)
         reason = f"it copies the new values into {write.target.memory.name}, once the old ones have been read"
-        return KernelStep(device, [], Reason(reason), node.shape, nest)
+        advice = "Return a new array, or write to a second one and swap the two"
+        return KernelStep(device, [], Reason(reason, advice=advice), node.shape, nest)
 
 
 def _private_copy(node: Node, device: str) -> Node:

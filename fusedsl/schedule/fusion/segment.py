@@ -23,6 +23,11 @@ class Reason(NamedTuple):
 
     text: str
     shapes: tuple[Shape, ...] = ()
+    advice: str | None = None  # what the user could change
+
+
+def shapes_differ(before: Shape, after: Shape) -> Reason:
+    return Reason("no one set of loops serves both {} and {}", (before, after))
 
 
 class Candidate(NamedTuple):
@@ -85,13 +90,15 @@ class Segment:
         sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
         runs = self._alignment(candidate)
         if runs is None:
-            return Reason("it reads the earlier result at other points than those that compute it")
+            return Reason(
+                "it reads an earlier result shifted or repeated, so all of that must be stored first"
+            )
         if like:
             runs += zip(candidate.dims, self.members[like].dims, strict=True)
         level = self._level(candidate, sources)
         mapping = level and self._match(candidate, runs, level)
         if not level or mapping is None:
-            return Reason("no one iteration space serves both {} and {}", (self.shape, candidate.shape))
+            return shapes_differ(self.shape, candidate.shape)
         dims = [[mapping[axis] for axis in leaves(axes)] for axes in candidate.dims]
         passes = max((source.passes for source in sources), default=0) + bool(candidate.folded)
         if candidate.folded:
@@ -149,11 +156,11 @@ class Segment:
         """Admit a reduction or scan over `folded`, and give the level of its result."""
         node, scans = candidate.node, candidate.node.op in SCANS
         if self.reduced and scans != self.scans:
-            return Reason("a scan and a reduction do not share loops")
+            return Reason("a running total and a reduction do not share loops")
         if scans and passes > 1:
-            return Reason("a scan needs the whole of an earlier scan")
+            return Reason("this running total needs the whole of an earlier one")
         if passes > MAX_PASSES:
-            return Reason(f"a segment makes at most {MAX_PASSES} reducing passes over a row")
+            return Reason(f"a segment holds at most {MAX_PASSES} reductions that each need the one before")
         if sum(bool(member.folded) for member in self.members.values()) >= MAX_REDUCTIONS:
             return Reason(f"a segment holds at most {MAX_REDUCTIONS} reductions")
         if not self.reduced or set(folded) == set(self.axes_at("column")):
@@ -169,7 +176,11 @@ class Segment:
             and not self.facts.less(MAX_ROW_WITH_COLUMN_SUMS, _size(self.axes_at("column")))
         ):
             return "column"
-        return Reason("it reduces other axes of {} than the segment before", (candidate.shape,))
+        return Reason(
+            "it reduces other axes of {} than the segment before",
+            (candidate.shape,),
+            "Reductions over the same axes share one pass, so group them where the mathematics allows",
+        )
 
 
 def _size(axes: Iterable[Axis]) -> Size:

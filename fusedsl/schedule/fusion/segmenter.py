@@ -13,7 +13,7 @@ from typing import TypeAlias
 from fusedsl.graph.node import CUT, Node, Operation
 from fusedsl.graph.primitives import SCANS
 from fusedsl.schedule.fusion.roots import Roots, loop_shape
-from fusedsl.schedule.fusion.segment import Candidate, Reason, Segment
+from fusedsl.schedule.fusion.segment import Candidate, Reason, Segment, shapes_differ
 from fusedsl.schedule.loops.indices import Axis, Index, counter
 from fusedsl.schedule.loops.lowering import Lowering, Request, Rule, parts_of
 from fusedsl.schedule.loops.reshaping import AxisWasSplit
@@ -91,9 +91,9 @@ class Segmenter:
             if not reason and any(
                 source.attr == CUT and self._producers[source] is step for source in sources
             ):
-                reason = Reason("fusedsl.cut asks for it")
+                reason = Reason("fusedsl.cut asks for it", advice="Remove the cut to fuse the two")
             if not reason and too_early and step in self._needed:
-                reason = Reason("it needs a later step that needs the segment before")
+                reason = Reason("another step must run between the segment before and this one")
             if not reason and isinstance(step, Segment):
                 reason = step.join(candidate, like)
             if not reason:
@@ -118,9 +118,14 @@ class Segmenter:
         if isinstance(step, Operation):
             return Reason(f"it follows {step.name}, which runs through a library")
         if step.device != device:
-            return Reason(f"it runs on {device}, and the segment before on {step.device}")
+            return Reason(
+                f"it runs on {device}, and the segment before on {step.device}",
+                advice="Keep the arrays on one device",
+            )
         if step.stretch != stretch:
-            return Reason(f"a segment holds at most {self.size_limit} ops")
+            return Reason(
+                f"a segment holds at most {self.size_limit} ops", advice="max_segment_size= sets this limit"
+            )
         return None
 
     def _why_apart(self, segment: Segment) -> Reason | None:
@@ -130,7 +135,7 @@ class Segmenter:
         if obstacle := self._obstacle(self._latest, segment.device, segment.stretch):
             return obstacle
         assert isinstance(self._latest, Segment)
-        return Reason("no one iteration space serves both {} and {}", (self._latest.shape, segment.shape))
+        return shapes_differ(self._latest.shape, segment.shape)
 
     def _place(self, node: Node, step: Step, sources: list[Node]) -> None:
         self._producers[node] = self._latest = step

@@ -33,7 +33,8 @@ def test_the_winner_is_kept_and_used_again(timings, tuning_folder, device):
     x = normal(1000)
     last = fuse(scaled).plan(placed(x, device)).segments[0].candidates()[-1]
     for _ in range(2):
-        assert check(scaled, x, device=device, options={"autotune": True}).segments[0].schedule == last
+        plan = check(scaled, x, device=device, options={"autotune": True}, again=False)
+        assert plan.segments[0].schedule == last
     assert len(timings) == 1
     (file,) = tuning_folder.iterdir()
     record = json.loads(file.read_text())
