@@ -5,7 +5,7 @@ from fusedsl.api import device_methods as _device_methods
 from fusedsl.api import pickling as _pickling  # noqa: F401
 from fusedsl.api.function import fuse
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
-from fusedsl.exploring import plan_methods as _plan_methods  # noqa: F401
+from fusedsl.exploring import methods as _methods  # noqa: F401
 from fusedsl.exploring.search import explore
 from fusedsl.runtime.arrays import spec
 from fusedsl.runtime.cuda.array import DeviceArray

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from sys import modules
 from types import FunctionType, MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from fusedsl import interop
 from fusedsl.api.options import OptionValues, checked
@@ -63,6 +63,10 @@ class FusedFunction(Inlined, Generic[P, R]):
         dry_run = interop.dry_run_for(driver, call, observe)
         dry_run.describe(driver, call)
         return Plan(driver.name, dry_run.segments, dry_run.is_complete, dry_run.reruns_body)
+
+    if TYPE_CHECKING:  # `exploring/methods.py` adds it
+
+        def profile(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def with_options(self, **options: Unpack[OptionValues]) -> FusedFunction[P, R]:
         """A copy with these options changed, and empty caches."""
@@ -125,6 +129,10 @@ class FusedMethod(Inlined, Generic[P, R]):
 
     def _plan(self, args: Any, kwargs: Any, observe: Observer | None) -> Plan:
         return self.__func__._plan((self.__self__, *args), kwargs, observe)
+
+    if TYPE_CHECKING:  # `exploring/methods.py` adds it
+
+        def profile(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def with_options(self, **options: Unpack[OptionValues]) -> FusedMethod[P, R]:
         return FusedMethod(self.__func__.with_options(**options), self.__self__)

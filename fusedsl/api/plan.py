@@ -38,7 +38,7 @@ class Plan:
             segments.pop()
         return {op for segment in segments if not segment._has_rule for op in segment.ops}
 
-    if TYPE_CHECKING:  # `exploring/plan_methods.py` adds what draws a plan
+    if TYPE_CHECKING:  # `exploring/methods.py` adds what draws a plan
 
         def to_html(self, assembly: bool = False) -> str: ...
         def to_svg(self) -> str: ...

@@ -10,7 +10,7 @@ from fusedsl.driver.calls import Call
 from fusedsl.driver.copies import staged
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
-from fusedsl.driver.segments import Segment, segment_of_break, segments_of
+from fusedsl.driver.segments import Segment, segment_of_break, segment_of_plain_call, segments_of
 from fusedsl.driver.templates import SizedPlan, Templates
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import Spec
@@ -45,7 +45,7 @@ class DryRun(KernelExecutor):
     def describe(self, driver: Driver, call: Call) -> None:
         """Fills in `segments`, `is_complete` and `reruns_body`."""
         if obstacle := driver.obstacle(call, self):
-            self.segments.append(Segment("fallback", (), (), "cpu", obstacle, ""))
+            self.segments.append(segment_of_plain_call(driver.function, obstacle))
             self.reruns_body = obstacle
             return
         try:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fusedsl.backends import backend_for
-from fusedsl.backends.library import run_library_step
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source, tuple_of
 from fusedsl.graph.symbolic import Expr, mark_dependents
@@ -29,13 +28,13 @@ Runner = Callable[[Sequence[Any]], tuple[Any, ...]]  # from a program's inputs t
 
 
 class RunnerSource:
-    """`make(launches, values of fixed, warned_about)` gives a function from inputs to results."""
+    """`make(a launch for each segment, values of fixed)` gives a function from inputs to results."""
 
     def __init__(self, program: Program, steps: Sequence[Step], results: Sequence[Memory]) -> None:
         self.program = program
         self.fixed: dict[Expr, str] = {}  # numbers that are the same in every call of one plan
         self._varying: dict[Expr, bool] = {}
-        self._source = Source("launches, fixed, warned_about")
+        self._source = Source("launches, fixed")
         self._source.line("def run(given):")
         self._source.indent *= 2
         self._names: dict[Memory, str] = {}
@@ -93,8 +92,8 @@ class RunnerSource:
                 self._operand(x) if type(x) is Operand else self._number(x) for x in step.leaves
             )
             layouts = tuple_of(self._allocation(memory) for memory in memories_made(step))
-            call = f"{refer(run_library_step)}({refer(step)}, {leaves}, {layouts}, warned_about)"
-            return f"{tuple_of(made)} = {call}"
+            self._launches += 1
+            return f"{tuple_of(made)} = launch{self._launches - 1}({leaves}, {layouts})"
         backend = self._backend(step.result.device)
         if isinstance(step, UploadStep):
             return f"{made[0]} = {backend}.upload({self._name(step.source)})"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -104,4 +105,20 @@ def _without_data(given: Any) -> Any:
 def segment_of_break(event: Break) -> Segment:
     ops, indices = ((event.name,), (event.index,)) if event.name else ((), ())
     reason = f"graph break at {event.location}: {event.cause}"
-    return Segment("fallback", ops, indices, event.device, reason, event.location, _has_rule=False)
+    cost = "what comes before is stored, and nothing fuses across this line"
+    cost += "" if event.device == "cpu" else "; the host may wait for the GPU"
+    if event.name:
+        advice = f"If {event.name} is slow, write it with ops that fuse, or call it less often"
+    else:
+        advice = "Choose between arrays with np.where, and print or convert values after the call"
+    fields = ops, indices, event.device, reason, event.location
+    return Segment("fallback", *fields, _has_rule=False, cost=cost, advice=advice)
+
+
+def segment_of_plain_call(function: Callable[..., Any], why: str) -> Segment:
+    """For a call that runs as if it had no decorator."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    location = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    cost = "the whole function runs unfused, at its usual speed"
+    advice = "Move the work on plain numeric arrays into a function of its own, and fuse that"
+    return Segment("fallback", (), (), "cpu", why, location, cost=cost, advice=advice)

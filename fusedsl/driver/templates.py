@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fusedsl.backends import backend_for
 from fusedsl.backends.interface import Backend, Schedule
+from fusedsl.backends.library import run_library_step
 from fusedsl.driver.runner import Runner, RunnerSource
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
@@ -52,7 +54,12 @@ class SizedPlan(NamedTuple):
 
     def runner(self, launches: list[Launch], counts: CompileCounts) -> Runner:
         """`launches` has one for each kernel step."""
-        return self.template.runner.make(launches, self.fixed, counts.warned_about)
+        kernels, steps = iter(launches), self.template.segments
+        library = partial(run_library_step, warned_about=counts.warned_about)
+        calls = [next(kernels) if isinstance(step, KernelStep) else partial(library, step) for step in steps]
+        return self.template.runner.make(
+            map(counts.probe, steps, calls) if counts.probe else calls, self.fixed
+        )
 
 
 class Template:

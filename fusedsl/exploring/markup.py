@@ -13,6 +13,8 @@ from fusedsl.exploring.extra import optional
 
 _LONG_CELL = 40  # characters; a narrow window scrolls before it squeezes such a column
 MAX_LINES = 400  # of a listing: the HTML is saved with the notebook
+GREY = "#8888"
+_BAR_WIDTH = 160
 
 # Greys are translucent, and each hue is mixed with the page's text colour, so any theme will do.
 _HUES = {
@@ -31,7 +33,7 @@ _RULES = {
     ".still": "display:none",
     ".live": "display:block!important",
     ".card": "border-left:3px solid;padding:1px 0 1px 10px;margin:10px 0",
-    ".bar": "display:inline-block;height:9px;border-radius:2px;margin-right:6px;min-width:2px",
+    ".bar": "display:inline-block;height:9px;border-radius:2px;padding-left:2px",
     "summary": "cursor:pointer;display:list-item",
     "pre": "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;max-height:420px;overflow:auto;margin:4px 0;"
     "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre;word-break:normal",
@@ -71,6 +73,11 @@ def page(parts: Iterable[str]) -> Html:
 def paragraph(text: str, *, lead: str = "", quiet: bool = False) -> str:
     opening = '<p class="quiet">' if quiet else "<p>"
     return opening + f"<b>{as_text(lead)}</b> " * bool(lead) + f"{as_text(text)}</p>"
+
+
+def bar(share: float, fill: str, words: str) -> str:
+    look = f"width:{_BAR_WIDTH * share:.0f}px;margin-right:{_BAR_WIDTH * (1 - share) + 8:.0f}px"
+    return f'<div><span class="bar" style="{look};background:{fill}"></span>{as_text(words)}</div>'
 
 
 def picture(inline: str, standalone: str, description: str) -> str:

@@ -14,7 +14,6 @@ from fusedsl.exploring.picture import MAX_BANDS, Bar, colour_of, plan_svg
 from fusedsl.support.units import shown_bytes
 
 MAX_CARDS = 12
-_BAR_WIDTH = 220
 
 
 def plan_html(plan: Plan, assembly: bool) -> markup.Html:
@@ -67,10 +66,9 @@ def _card(index: int, segment: Segment, flow: Flow, assembly: bool) -> str:
     parts = [markup.paragraph(segment.schedule.describe(), lead=f"#{index} {segment.kind}")]
     bars = [(ours, colour, "fused")]
     if theirs:
-        bars.append((theirs, "#8888", f"in unfused NumPy, {theirs / ours:.1f} times as much"))
+        bars.append((theirs, markup.GREY, f"in unfused NumPy, {theirs / ours:.1f} times as much"))
     for count, fill, words in bars:
-        look = f"width:{_BAR_WIDTH * count / max(ours, theirs):.0f}px;background:{fill}"
-        parts.append(f'<div><span class="bar" style="{look}"></span>{shown_bytes(count)} {words}</div>')
+        parts.append(markup.bar(count / max(ours, theirs), fill, f"{shown_bytes(count)} {words}"))
     for kernel in segment.kernels:
         parts.append(markup.listing(kernel, segment.device, "source"))
         if assembly:

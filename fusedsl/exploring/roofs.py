@@ -25,13 +25,17 @@ class Roofs(NamedTuple):
 
 
 def measure_roofs(device: str, traffic: int) -> Roofs:
-    """Bandwidth is measured on as many bytes as the segment moves, so that the same caches serve both."""
-    streamed = max(2, min(traffic, _MAX_STREAMED_BYTES) // _BYTES_PER_POINT)
     computed, operations = _CPU_POINTS if device == "cpu" else _GPU_POINTS, _CHAINS * (2 * _LINKS + 2) - 1
     return Roofs(
-        _BYTES_PER_POINT * streamed / _seconds(1, 0, streamed, device),
+        measure_bandwidth(device, traffic),
         operations * computed / _seconds(_CHAINS, _LINKS, computed, device),
     )
+
+
+def measure_bandwidth(device: str, traffic: int) -> float:
+    """On as many bytes as the segment moves, so that the same caches serve both."""
+    streamed = max(2, min(traffic, _MAX_STREAMED_BYTES) // _BYTES_PER_POINT)
+    return _BYTES_PER_POINT * streamed / _seconds(1, 0, streamed, device)
 
 
 def _seconds(chains: int, links: int, points: int, device: str) -> float:

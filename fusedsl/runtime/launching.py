@@ -16,6 +16,8 @@ class CompileCounts:
     compiles: int = 0
     disk_hits: int = 0
     warned_about: set[str] = field(default_factory=set)  # library calls that went by way of the host
+    # In a profile's own copy of the function: takes a step and what runs it, and gives that with a clock on.
+    probe: Callable[[Any, Callable[..., Any]], Callable[..., Any]] | None = None
 
 
 class Allocation(NamedTuple):
