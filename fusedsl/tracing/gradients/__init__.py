@@ -1,0 +1,1 @@
+"""Gradients of a trace: what is recorded on the way forward, and the way back."""

@@ -1,0 +1,154 @@
+"""What a session tells the gradients that are being taken, and what it asks them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedsl.errors import FusionError
+from fusedsl.graph.dtypes import DType, is_inexact
+from fusedsl.graph.node import Node, Operation
+from fusedsl.graph.terms import Term
+from fusedsl.runtime.kinds import kind_of
+from fusedsl.tracing.arrays import fresh
+from fusedsl.tracing.gradients import autograd, ufuncs, unfused
+from fusedsl.tracing.gradients.levels import Level
+from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.session import Break, Session
+from fusedsl.tracing.sites import current_site
+from fusedsl.tracing.storage import Storage
+
+
+class Tape:
+    """It is false while no gradient is being taken."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.levels: list[Level] = []  # the outermost first
+        self._autograd: autograd.AutogradLevel | None = None
+        # A matrix that each turn of a loop reads is copied only once.
+        self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self.levels)
+
+    @contextlib.contextmanager
+    def level(self) -> Iterator[Level]:
+        self.levels.append(level := Level(self._session))
+        try:
+            yield level
+        finally:
+            self.levels.remove(level)
+            self._copies.clear()
+
+    def varies(self, value: Any) -> bool:
+        """Whether it is an array through which a gradient may flow."""
+        if not is_proxy(value) or not is_inexact(value.dtype) or not self._may_vary(value._storage):
+            return False
+        with self._session.lock:
+            node = self._session.contents(value._storage)
+            return any(level.varies(node) for level in self.levels)
+
+    def _may_vary(self, storage: Storage) -> bool:
+        return bool(self.levels) or _needs_gradient(storage)
+
+    # What the session reports
+
+    def note_input(self, storage: Storage, node: Node) -> None:
+        """`node` is what the storage has in memory."""
+        if _needs_gradient(storage):
+            if self._autograd is None:
+                self._autograd = autograd.AutogradLevel(self._session)
+                self.levels.insert(0, self._autograd)
+            self._autograd.adopt(storage)
+        for level in self.levels:
+            if (label := level.labels.get(storage)) is not None:
+                level.add_source(node, label)
+
+    def before_flush(self, event: Break | None) -> None:
+        session = self._session
+        self._check_writes()
+        keep = self.keeper()
+        for level in reversed(self.levels):  # what an inner one keeps may vary for an outer one
+            level.carry_over([s for s in list(session.storages) if s.real is None or s in session.written], keep)
+        if event and not event.only_reads:
+            self._copies.clear()
+
+    def _check_writes(self) -> None:
+        for storage in self._session.written:
+            others = self._session.aliases(storage)
+            for each in (storage, *others):
+                self._copies.pop(each, None)
+            is_seen_elsewhere = others or storage.exposed
+            for level in self.levels if is_seen_elsewhere else ():
+                if level.varies(storage.node) or any(each in level.labels for each in others):
+                    raise FusionError(
+                        f"the write to {storage.name!r} at {current_site().location} cannot be differentiated: "
+                        "another array, or code that cannot be traced, sees the same memory"
+                    )
+
+    def keeper(self) -> Callable[[Node], Any]:
+        """Gives arrays that nothing else can change, for the nodes of the graph as it is now."""
+        session = self._session
+        holders = {storage.node: storage for storage in list(session.storages)}
+        for storage in session.written:
+            self._copies.pop(storage, None)
+
+        @functools.cache
+        def keep(node: Node) -> Any:
+            holder = holders.get(node)
+            if holder is None:
+                return fresh(Term(session, node))
+            if holder not in self._copies or holder.real is None:
+                self._copies[holder] = fresh(Term(session, node), holder.order)
+            return self._copies[holder]
+
+        return keep
+
+    # What the session asks
+
+    def release(self, array: Any, use: str = "goes to code that cannot be traced") -> None:
+        """Raises if the array must not leave the trace."""
+        if self.varies(array):
+            raise FusionError(
+                f"a value that is being differentiated {use} at {current_site().location}, so its gradient "
+                "would be lost. Compute with NumPy's functions there, or return the value with has_aux=True"
+            )
+
+    def substitute(self, function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        """NumPy's way to do what a function of Python numbers does, where a gradient has to follow."""
+        replacement = unfused.for_numbers(function)
+        return replacement if replacement and any(map(self.varies, args)) else None
+
+    def with_meanings(
+        self, ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType], results: Sequence[Term]
+    ) -> Sequence[Term]:
+        return ufuncs.with_meanings(ufunc.__name__, operands, types, results)
+
+    def run_unfused(
+        self, run: Callable[[], Any], operation: Operation, function: Any, args: Any, kwargs: Any, mutates: bool
+    ) -> Any:
+        """The result of a call that breaks the graph. `run` has NumPy make it."""
+        return unfused.call(self.varies, run, operation, function, args, kwargs, mutates)
+
+    def concluded(self, result: Any) -> Any:
+        """What the outermost function returns: with its history, if PyTorch's autograd needs that."""
+        if self._autograd is None:
+            for leaf in autograd.views_among(result):
+                self.varies(leaf)
+        if self._autograd is None:
+            return result
+        self._check_writes()
+        recorded = self._autograd.concluded(result, self.keeper())
+        self.levels.clear()
+        return recorded
+
+
+def _needs_gradient(storage: Storage) -> bool:
+    kind = kind_of(storage.original)
+    return kind is not None and kind.needs_gradient(storage.original)
