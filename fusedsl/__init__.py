@@ -1,6 +1,7 @@
 """Fuse ordinary NumPy functions into GPU and CPU kernels."""
 
 from fusedsl import moved as _moved
+from fusedsl import random
 from fusedsl.api import device_methods as _device_methods
 from fusedsl.api import pickling as _pickling  # noqa: F401
 from fusedsl.api.function import fuse
@@ -28,6 +29,7 @@ __all__ = [
     "empty_pools",
     "explore",
     "fuse",
+    "random",
     "spec",
     "stream",
     "to_device",

@@ -1,4 +1,4 @@
-"""Fit the polynomials of the CPU's elementary functions, and rewrite their module.
+"""Fit the polynomials of the CPU's elementary functions and of the special ones, and rewrite their modules.
 
     python tools/fit_coefficients.py
 
@@ -7,13 +7,14 @@ Each polynomial gets the fewest terms that meet its tolerance once its coefficie
 
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
 
 from mpmath import mp, mpf
 
 MODULE = Path(__file__).parents[1] / "fusedsl/codegen/cpu/elementary/coefficients.py"
+SPECIAL_MODULE = Path(__file__).parents[1] / "fusedsl/tracing/rules/special_coefficients.py"
 PRECISION = {"float32": 24, "float64": 53}
 GRID_POINTS = 400
 FASTMATH_TOLERANCE = 50
@@ -124,8 +125,21 @@ def fits(dtype: str) -> Iterator[Fit]:
         (0, 3 if is_single else 5),
         0.7,
     )
+    end = 10.1 if is_single else 27.3
+    yield Fit(
+        "erfc",
+        "erfc(x) exp(x**2) (1 + 2 x) = 1 + P((x - 3) / (x + 3))",
+        lambda q: scaled_erfc(3 * (1 + q) / (1 - q)) - 1,
+        lambda q: 1 / scaled_erfc(3 * (1 + q) / (1 - q)),
+        (-1, (end - 3) / (end + 3)),
+        0.6,
+    )
     if not is_single:
         yield from power_fits()
+
+
+def scaled_erfc(x: mpf) -> mpf:
+    return mp.erfc(x) * mp.exp(x**2) * (1 + 2 * x)
 
 
 def power_fits() -> Iterator[Fit]:
@@ -147,6 +161,61 @@ def power_fits() -> Iterator[Fit]:
         1 / 2000,
         1 / 40,
     )
+
+
+def inverse_erf_ratio(t: mpf) -> mpf:
+    """t erfinv(x) / x, where 1 / t**2 = 6 - log(1 - x**2)."""
+    w = 1 / t**2 - 6
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.findroot(lambda y: mp.log(mp.erfc(y) * (1 + x)) + w, mp.sqrt(w)) * t / x
+
+
+def special_fits(dtype: str) -> Iterator[tuple[Fit, bool]]:
+    """Each fit, and whether its interval is first moved to about [-1, 1], to keep the terms small."""
+
+    def fit(name: str, formula: str, target: Function, low: float, high: float, share: float = 1) -> Fit:
+        """`share` is the most that P counts for in the result."""
+        return Fit(name, formula, target, lambda x: share / target(x), (low, high), 1.5, 1.5)
+
+    def of_root(function: Function) -> Function:
+        return lambda z: function(mp.sqrt(z))
+
+    def stirling(y: mpf) -> mpf:
+        return (mp.loggamma(y) - (y - 0.5) * mp.log(y) + y - mp.log(2 * mp.pi) / 2) * y
+
+    root, logs = mp.findroot(mp.digamma, 1.5), (-0.7, 2.08)
+    middle, end = (23, 103) if dtype == "float32" else (37, 745)  # of -log(1 - x**2)
+    formula = "erfinv(x) = x P(t) / t, where 1 / t**2 = 6 - log(1 - x**2)"
+    yield fit("erfinv", formula, inverse_erf_ratio, (middle + 6) ** -0.5, 6**-0.5), True
+    yield fit("erfinv_far", formula, inverse_erf_ratio, (end + 6) ** -0.5, (middle + 6) ** -0.5), True
+    yield fit(
+        "normal_tail",
+        "ndtr(-x) = exp(-x**2 / 2) P(1 / x**2) / x",
+        of_root(lambda t: mp.ncdf(-1 / t) * mp.exp(1 / t**2 / 2) / t),
+        0, 0.01, 1 / 50,
+    ), False  # fmt: skip
+    yield fit(
+        "gammaln",
+        "gammaln(x) = (x - 1) (x - 2) P(log(x))",
+        lambda u: mp.loggamma(mp.exp(u)) / mp.expm1(u) / (mp.exp(u) - 2),
+        *logs,
+    ), True  # fmt: skip
+    formula = "gammaln(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x**2) / x"
+    yield fit("gammaln_far", formula, of_root(lambda t: stirling(1 / t)), 0, 1 / 64, 1 / 400), False
+    yield fit("sinc", "sin(pi x) / pi = x P(x**2)", of_root(mp.sincpi), 0, 0.25), False
+    formula = "digamma(x) = (x - its root) P(log(x)) / x"
+    yield fit("digamma", formula, lambda u: mp.digamma(mp.exp(u)) / (1 - root / mp.exp(u)), *logs), True
+    yield fit(
+        "digamma_far",
+        "digamma(x) = log(x) - 1 / (2 x) - P(1 / x**2) / x**2",
+        of_root(lambda t: (-mp.log(t) - t / 2 - mp.digamma(1 / t)) / t**2),
+        0, 1 / 64, 1 / 700,
+    ), False  # fmt: skip
+    formula = "pi cot(pi x) = (1/4 - x**2) P(x**2) / x"
+    yield fit("cotangent", formula, of_root(lambda x: mp.pi * x * mp.cot(mp.pi * x) / (0.25 - x**2)), 0, 0.25), False
+    yield fit("i0", "i0(x) = 1 + x**2 P(x**2)", of_root(lambda x: (mp.besseli(0, x) - 1) / x**2), 0, 64), False
+    formula = "i0(x) = exp(x) P(1 / x) / sqrt(x)"
+    yield fit("i0_far", formula, lambda t: mp.besseli(0, 1 / t) / mp.exp(1 / t) / mp.sqrt(t), 0, 1 / 8), True
 
 
 Sample = tuple[mpf, mpf, mpf]  # x, the target there, the weight there
@@ -204,13 +273,17 @@ def shortest(fit: Fit, dtype: str) -> dict[bool, tuple[list[float], float]]:
             found.setdefault(True, (coefficients, error))
         if error <= fit.tolerance:
             return found | {False: (coefficients, error)}
-        if terms == 30:
+        if terms == 60:
             raise ArithmeticError(f"{fit.name} in {dtype} stays {error:.3g} units off")
 
 
+def rows_of(numbers: list[float], dtype: str) -> Iterator[str]:
+    digits, per_line = (9, 6) if dtype == "float32" else (17, 4)
+    for start in range(0, len(numbers), per_line):
+        yield " " * 7 + "".join(f" {c:.{digits}g}," for c in numbers[start : start + per_line])
+
+
 def table(dtype: str) -> Iterator[str]:
-    digits = 9 if dtype == "float32" else 17
-    per_line = 6 if dtype == "float32" else 4
     yield f"{dtype.upper()}: dict[tuple[str, bool], tuple[float, ...]] = {{"
     for fit in fits(dtype):
         low, high = fit.interval
@@ -218,11 +291,41 @@ def table(dtype: str) -> Iterator[str]:
         for fastmath, (coefficients, error) in sorted(shortest(fit, dtype).items()):
             print(f"{dtype} {fit.name} fastmath={fastmath}: {len(coefficients)} terms, error {error:.3g}")
             yield f'    ("{fit.name}", {fastmath}): (  # error {error:.2g}'
-            for start in range(0, len(coefficients), per_line):
-                yield " " * 7 + "".join(f" {c:.{digits}g}," for c in coefficients[start : start + per_line])
+            yield from rows_of(coefficients, dtype)
             yield "    ),"
     yield "}"
 
+
+def moved(fit: Fit, centre: float, scale: float) -> Fit:
+    return replace(
+        fit,
+        target=lambda x: fit.target(x / scale + centre),
+        weight=lambda x: fit.weight(x / scale + centre),
+        interval=tuple((end - centre) * scale for end in fit.interval),
+    )
+
+
+def special_table(dtype: str) -> Iterator[str]:
+    yield f"{dtype.upper()}: dict[str, tuple[float, ...]] = {{"
+    for fit, is_moved in special_fits(dtype):
+        low, high = fit.interval
+        # Few bits in the centre, and a power of two for the scale, so that the move seldom rounds.
+        move = [round((low + high) * 32) / 64, 2.0 ** round(mp.log(2 / (high - low), 2))] if is_moved else [0, 1]
+        coefficients, error = shortest(moved(fit, *move), dtype)[False]
+        print(f"{dtype} {fit.name}: {len(coefficients)} terms, error {error:.3g}")
+        yield f"    # {fit.formula}"
+        yield f'    "{fit.name}": (  # error {error:.2g} on [{low:.4g}, {high:.4g}]'
+        yield from rows_of(move + coefficients, dtype)
+        yield "    ),"
+    yield "}"
+
+
+SPECIAL_HEADER = '''"""Polynomials in (x - centre) * scale: the centre, the scale, and the terms from the lowest power.
+
+Written by tools/fit_coefficients.py. Errors are relative, in units of 2**-24 or 2**-53.
+"""
+
+# fmt: off'''
 
 HEADER = '''"""Polynomials, lowest power first, by name and by whether they are for fastmath.
 
@@ -235,6 +338,9 @@ Written by tools/fit_coefficients.py. Errors are relative, in units of 2**-24 or
 def main() -> None:
     mp.dps = 80
     MODULE.write_text("\n".join([HEADER, *table("float32"), "", *table("float64"), ""]))
+    last = 'TABLES = {"float32": FLOAT32, "float64": FLOAT64}'
+    tables = [*special_table("float32"), "", *special_table("float64"), "", last]
+    SPECIAL_MODULE.write_text("\n".join([SPECIAL_HEADER, *tables, ""]))
 
 
 if __name__ == "__main__":

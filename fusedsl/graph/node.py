@@ -13,6 +13,7 @@ from fusedsl.support.trees import Structure
 VIEWS = ("view", "reshape")
 MOVES = (*VIEWS, "copy", "update", "concatenate", "gather")
 CUT = "cut"  # the attr of a copy at which the user asked for a cut
+REUSED = "reused"  # and of one whose every element a contraction reads many times
 SOURCES = ("input", "constant", "scalar", "iota")
 
 

@@ -54,6 +54,9 @@ ELEMENTWISE: dict[str, Primitive] = {
     "integer_power": Primitive(2, INTEGERS, 30),
     "gcd": Primitive(2, UNSIGNED, 60),
     "bitwise_count": Primitive(1, UNSIGNED),
+    # Word number args[0] of the Philox4x32-10 stream whose counters have args[1] as their upper half,
+    # under the key args[2]. The result is uint32, or for philox64 two such words, the low one first.
+    **_each("philox32 philox64", Primitive(3, ("uint64",), 24)),
     "divide": Primitive(2, FLOATS, 4),
     "sqrt": Primitive(1, FLOATS, 4),
     **_each("floor ceil trunc rint", Primitive(1, FLOATS)),
@@ -68,8 +71,9 @@ ELEMENTWISE: dict[str, Primitive] = {
     # to an integer; a float to int32 or int64, where NaN and overflow give the least integer;
     # float32 to and from either half type; float64 to float16, rounded once.
     "cast": Primitive(1, COMPUTED + HALVES),
-    # The same bits as the value's own type: float32 to and from int32, float64 to and from int64.
-    "bitcast": Primitive(1, ("int32", "int64", *FLOATS)),
+    # The same bits as the value's own type: float32 to and from int32, float64 to and from int64,
+    # and a half type to and from uint16.
+    "bitcast": Primitive(1, ("uint16", "int32", "int64", *FLOATS, *HALVES)),
 }
 
 # Each folds its first operand over the reduced axes, and keeps that operand's type.

@@ -175,6 +175,14 @@ class Term:
     def bits(self) -> Term:
         return self.apply("bitcast", dtype=INT32 if self.dtype == FLOAT32 else INT64)
 
+    def reinterpreted(self, dtype: DType) -> Term:
+        """The same bits as another real type of this size."""
+        if self.dtype == dtype or not (is_float(self.dtype) or is_float(dtype)):
+            return self.cast(dtype)
+        word = np.dtype("u2" if dtype.itemsize == 2 else f"i{dtype.itemsize}")
+        bits = self.apply("bitcast", dtype=word) if is_float(self.dtype) else self.cast(word)
+        return bits.apply("bitcast", dtype=dtype) if is_float(dtype) else bits.cast(dtype)
+
     def is_nan(self) -> Term:
         return self.differs(self)
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fusedsl.graph.dtypes import DType
+from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Expr, Shape, call, given, item, pack
 from fusedsl.graph.terms import Term
@@ -118,6 +118,8 @@ def _viewed(session: Session, node: Node, steps: Sequence[ViewStep]) -> list[Nod
         source = Term(session, nodes[-1])
         if step.op == "part":
             nodes.append((source.imag if step.attr else source.real).node)
+        elif step.op == "bits":
+            nodes.append(source.reinterpreted(step.dtype).node)
         else:
             nodes.append(source.moved(step.op, step.shape, step.attr).node)
     return nodes
@@ -152,6 +154,10 @@ def write(array: Proxy, term: Term) -> None:
             node = _updated(session, source, step.attr, node)
         elif step.op == "reshape":
             node = session.node("reshape", [node], source.shape, source.dtype)
+        elif step.op == "bits":
+            if BOOL in (step.dtype, source.dtype):
+                raise NotFusable("it writes through a view between booleans and bytes")
+            node = Term(session, node).reinterpreted(source.dtype).node
         else:
             parts = [Term(session, source).real, Term(session, source).imag]
             parts[step.attr] = Term(session, node)

@@ -19,7 +19,7 @@ from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import MUTATORS, name_of, rule_for
 from fusedsl.tracing.rules.library import recorded_call
-from fusedsl.tracing.rules.table import Rule
+from fusedsl.tracing.rules.table import STEERED_RULES, Rule
 from fusedsl.tracing.session import NotFusable, Session, active
 from fusedsl.tracing.sites import Site, current_site
 from fusedsl.tracing.substitutes import numpy_namespace
@@ -62,6 +62,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     if any(isinstance(arg, list) for arg in args):
         args = lists.as_operands(function, args, kwargs)
     args, kwargs = map_leaves(traced, (tuple(args), kwargs))
+    if (steered := STEERED_RULES.get(function)) and _accepts(steered, len(args), tuple(kwargs)):
+        with contextlib.suppress(NotFusable):
+            return steered(*args, **kwargs)
     operands, writes = leaves_of((args, kwargs)), session.write_count
     site = current_site()
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)

@@ -35,7 +35,7 @@ class Storage:
 
 
 class ViewStep(NamedTuple):
-    op: str  # "view", "reshape" or "part"
+    op: str  # "view", "reshape", "part", or "bits" for the same bytes as another type
     attr: Any
     shape: Shape
     dtype: DType

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fusedsl.graph.philox import stream_word
 from fusedsl.graph.primitives import REDUCTIONS, SCANS
 from fusedsl.schedule.loops.nest import LOADS
 
@@ -31,6 +32,8 @@ def elementwise(op, dtype, args):
         assert not np.any((args[1] == 0) | (args[1] == -1))
         rest = np.fmod(*args)
         return rest if op == "modulo" else (args[0] - rest) // args[1]
+    if op.startswith("philox"):
+        return stream_word(*args, 8 * dtype.itemsize)
     if op == "integer_power":
         return np.power(args[0], np.maximum(args[1], 0))
     if op in ("erf", "erfc"):

@@ -7,12 +7,13 @@ from llvmlite import ir
 
 from fusedsl.codegen.combiners import type_bounds
 from fusedsl.codegen.cpu import elementary, emulated
+from fusedsl.codegen.cpu.elementary.random import stream_words
 from fusedsl.codegen.cpu.function import Function
 from fusedsl.codegen.cpu.vectors import Lanes, Registers, Vector, literal, suffix, vector_type
 from fusedsl.graph.primitives import FLOATS, HALVES, ITEMSIZE, SIGNED
 from fusedsl.schedule.cpu.target import CpuTarget
 
-_FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "fast_divide": "fdiv"}
 _FLOAT_INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "copysign": "copysign", "fma": "fma"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
 _RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
@@ -62,6 +63,8 @@ class Arithmetic(Lanes):
             return self._cast(operands[0], dtype)
         if op == "bitcast":
             return self.bitcast(operands[0], dtype)
+        if op in ("philox32", "philox64"):
+            return stream_words(self, dtype, *operands)
         if op in ("quotient", "modulo") and not _is_literal(operands[1]):
             return (self._divide_as_floats if ITEMSIZE[dtype] <= 4 else self._divide_long)(op, *operands)
         lanes = max(operand.lanes for operand in operands)

@@ -10,6 +10,7 @@ from llvmlite import ir
 from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import I32, Size
 from fusedsl.codegen.cpu.vectors import Vector
+from fusedsl.codegen.powers import ConstantPower
 from fusedsl.schedule.cpu.layout import axis_set, dependencies
 from fusedsl.schedule.loops.nest import LOADS, Store, Value
 
@@ -132,10 +133,19 @@ class Scope:
         elif value.op in LOADS:
             result = self._load(value, operands)
         else:
-            result = frame.user.apply(value.op, value.dtype, *operands)
+            result = self._constant_power(value, operands) or frame.user.apply(value.op, value.dtype, *operands)
         if value.name and isinstance(result.value, ir.Instruction):
             result.value.name = value.name
         self.values[at] = result
+
+    def _constant_power(self, value: Value, operands: Sequence[Vector]) -> Vector | None:
+        frame = self.frame
+        if value.op != "power" or not frame.program.target.fma:
+            return None
+        exponent = frame.body.values[value.args[1]]
+        if exponent.op != "constant":
+            return None
+        return ConstantPower(frame.emit, value.dtype).of(operands[0], exponent.number)
 
     def _load_with_neighbours(self, at: int) -> bool:
         frame, run = self.frame, self.frame.program.neighbouring_loads.get(at)

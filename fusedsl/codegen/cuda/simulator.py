@@ -11,11 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusedsl.codegen.cuda import vocabulary
+from fusedsl.graph.philox import stream_word
 from fusedsl.graph.primitives import FLOATS, INTEGERS
 from fusedsl.schedule.cuda.device import MAX_THREADS, WARP
 from fusedsl.support.rounding import ceil_div
@@ -211,6 +213,7 @@ def _in_halves(
 globals().update({f"{op}_float16": _in_halves(op, from_float16, to_float16) for op in vocabulary.HALF_OPS})
 globals().update({f"{op}_bfloat16": _in_halves(op, from_bfloat16, to_bfloat16) for op in vocabulary.HALF_OPS})
 divide_float16 = np.divide
+philox32, philox64 = (partial(stream_word, width=width) for width in (32, 64))
 
 
 def _simulator() -> Any:

@@ -73,6 +73,8 @@ def spell(op: str, dtype: str, operand: str, arity: int, fastmath: bool) -> Spel
         return _wrapped(Spelling("-{0}" if op == "negative" else "~{0}", UNARY, (ATOM,)), dtype)
     if op == "cast":
         return _cast(operand, dtype)
+    if op == "bitcast" and ITEMSIZE[dtype] == 2:  # a half is held as its bits
+        return Spelling("uint16({0})")
     if op == "bitcast":
         return Spelling(f"bitcast({dtype}, {{0}})")
     if op == "absolute" and dtype in UNSIGNED:

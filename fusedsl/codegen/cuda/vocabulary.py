@@ -43,6 +43,7 @@ MEMORY = (
     "read_vector",
     "store_vector",
 )
+RANDOM = ("philox32", "philox64")
 THREADS = ("thread_index", "block_index", "block_count", "barrier", "shuffle", "shuffle_xor", "shuffle_up")
 BLOCKS = (
     *("cluster_started", "cluster_wait", "cluster_barrier", "in_block"),
@@ -51,4 +52,4 @@ BLOCKS = (
 
 NAMES = frozenset(
     ("inf", "nan", "unrolled", *TYPES, *LIBDEVICE, *ARITHMETIC, *HALF_PRECISION, *MEMORY, *THREADS, *BLOCKS)
-)
+).union(RANDOM)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from fusedsl.graph.facts import Facts
-from fusedsl.graph.node import CUT, MOVES, SOURCES, VIEWS, Node, Operation
+from fusedsl.graph.node import CUT, MOVES, REUSED, SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS
 from fusedsl.graph.program import Program
 from fusedsl.graph.symbolic import Shape, product
@@ -22,6 +22,7 @@ from fusedsl.support.walks import reachable
 RECOMPUTE_BUDGET = 64  # instructions per element that we spend to save a store and a load
 MAX_UNROLLED = 32  # elements of a reduction that may be written out inside another
 MAX_UNROLLED_COST = 512
+MIN_REUSED_COST = 1 << 17  # instructions saved that are worth a launch
 COST_CEILING = 1 << 20  # costs add up as if the graph were a tree
 
 
@@ -33,6 +34,7 @@ class Use(NamedTuple):
     shape: tuple[int, ...]  # of the root's loops
     depth: int  # reductions and library calls upstream of the root
     path: int = 0  # stands for the views between the root and the node
+    share: float = 1  # of the node's elements, where those views pick one place of a short axis
 
 
 def cost_of(node: Node, of_operands: Iterable[int]) -> int:
@@ -152,10 +154,10 @@ class Roots:
                 (outside_reductions.discard if node.op in REDUCTIONS else outside_reductions.add)(node)
             for position, arg in enumerate(self.operands(node)):
                 if node.op in MOVES and node.op != "copy" and (node.op, position) != ("update", 0):
-                    step = node.op, node.attr, node.shape, position
-                    uses[arg] |= {
-                        u._replace(path=paths.setdefault((u.path, step), len(paths) + 1)) for u in own
-                    }
+                    step, share = (node.op, node.attr, node.shape, position), self._share(node)
+                    for use in own:
+                        path = paths.setdefault((use.path, step), len(paths) + 1)
+                        uses[arg].add(use._replace(path=path, share=use.share * share if share else 1))
                 else:
                     uses[arg] |= own
                 if node in outside_reductions:
@@ -176,7 +178,21 @@ class Roots:
         is_broadcast = [math.prod(use.shape) > self.size[node] for use in uses]
         if node in self.finishes_reduction and any(is_broadcast):
             return True
-        return (len(uses) - 1) * self.cost[node] > RECOMPUTE_BUDGET
+        if node.attr == REUSED:
+            repeats = max(math.prod(use.shape) for use in uses) // self.size[node]
+            extra = self.cost[node] - 2  # beyond a load and this copy
+            if extra * (repeats - 1) > RECOMPUTE_BUDGET and extra * repeats * self.size[node] > MIN_REUSED_COST:
+                return True
+        times = sum(use.share for use in uses) if node.op in ELEMENTWISE else len(uses)
+        return (times - 1) * self.cost[node] > RECOMPUTE_BUDGET
+
+    def _share(self, node: Node) -> float | None:
+        """How much of its source a view reads, as far as it takes short axes apart."""
+        if node.op != "view":
+            return None
+        extents, own = self.facts.peek_all(node.args[0].shape), self.facts.peek_all(node.shape)
+        picked = (n for c, n in zip(node.attr, extents, strict=True) if all(own[a] == 1 for a, _ in c.steps))
+        return 1 / math.prod(extent for extent in picked if extent <= MAX_UNROLLED)
 
     def _unrolls(self, node: Node, uses: set[Use]) -> bool:
         """A short reduction inside another, whose result would be larger than what it is made from."""

@@ -143,6 +143,9 @@ class Lowering:
         wide = name_of(widened(node.dtype))
         if node.op == "cast":  # the way back from a half type keeps its rounding
             return draft.cast(draft.cast(operands[0], name_of(node.dtype)), wide)
+        if node.op == "bitcast":
+            source = draft.cast(operands[0], name_of(node.args[0].dtype))
+            return draft.cast(draft.emit("bitcast", name_of(node.dtype), source), wide)
         return draft.emit(node.op, wide, *operands)
 
     def _source(self, request: Request) -> Rule:

@@ -14,6 +14,7 @@ from fusedsl.tracing.rules import (  # noqa: F401
     compositions,
     creation,
     differences,
+    draws,
     indexing,
     joining,
     library,
@@ -21,6 +22,8 @@ from fusedsl.tracing.rules import (  # noqa: F401
     reductions,
     searching,
     shapes,
+    sorting,
+    special,
     statistics,
     ufuncs,
 )
@@ -60,6 +63,8 @@ def rule_for(function: Any) -> Rule | None:
         return RULES[function]
     if isinstance(function, np.ufunc):
         return functools.partial(ufuncs.call_ufunc, function) if ufuncs.has_rule(function) else None
+    if name := special.name_in_scipy(function):
+        return special.FUNCTIONS[name]
     ufunc = _ufunc_behind(function)
     methods_by_name: dict[str, Rule] = {
         "reduce": reductions.ufunc_reduce,

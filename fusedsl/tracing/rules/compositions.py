@@ -13,7 +13,7 @@ from fusedsl.tracing.arrays import as_array, common_order, fresh, read, term_of
 from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
-from fusedsl.tracing.rules.table import RULES, deliver, fusable, integer, rule, sample
+from fusedsl.tracing.rules.table import RULES, deliver, fusable, integer, rule, sample, steered_rule
 from fusedsl.tracing.rules.ufuncs import as_operand
 from fusedsl.tracing.session import NotFusable
 
@@ -213,3 +213,28 @@ def piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
     for condition, value in zip(condlist, funclist, strict=False):
         term = read(as_array(condition)).cast(BOOL).where(term_of(value, result.dtype), term)
     return deliver(fresh(term), result)
+
+
+@rule(np.isin)
+def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False) -> Any:
+    array, wanted = as_array(element), as_array(test_elements)
+    if not 0 < wanted.size <= MAX_CHOICES:
+        raise NotFusable(f"it looks for no values, or for more than {MAX_CHOICES}")
+    choices = _elements(wanted if wanted.ndim == 1 else np.ravel(wanted))
+    found = functools.reduce(np.logical_or, [array == choice for choice in choices])
+    return fresh(read(~found if invert else found))
+
+
+@steered_rule(np.allclose)
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> bool:
+    return bool(np.all(np.isclose(a, b, rtol, atol, equal_nan)))
+
+
+@steered_rule(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> bool:
+    if not all(is_proxy(each) or is_number(each) for each in (a1, a2)):
+        raise NotFusable("it is given more than arrays and numbers")
+    a, b = as_array(a1), as_array(a2)
+    if a.shape != b.shape:
+        return False
+    return bool(np.all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b))

@@ -59,7 +59,7 @@ def library_result(
     return fresh(Term(session, node), order, scalar=True)
 
 
-def _sorted(function: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def sorted_by_library(function: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     if not np.ndim(a):
         raise NotFusable
     axis = None if axis is None else axis_of(axis, a.ndim)
@@ -77,7 +77,7 @@ def register(implementation: Rule, *functions: Any) -> None:
         library_rule(function)(functools.partial(implementation, function))
 
 
-register(_sorted, np.sort, np.argsort)
+register(sorted_by_library, np.argsort)
 
 
 def _reduced_shape(array: Any, axis: Any, keepdims: Any) -> list[Any]:
@@ -87,7 +87,7 @@ def _reduced_shape(array: Any, axis: Any, keepdims: Any) -> list[Any]:
     return [1 if at in axes else n for at, n in enumerate(array.shape) if keepdims or at not in axes]
 
 
-def _median(function: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+def median_by_library(function: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     array = as_array(a)
     shape, options = _reduced_shape(array, axis, keepdims), {"axis": axis, "keepdims": bool(keepdims)}
     return library_result(function, (array,), options, shape, function(sample(array)).dtype)
@@ -111,7 +111,7 @@ def _is_float_scalar(value: Any) -> bool:
     return isinstance(peek(value), float)
 
 
-register(_median, np.median, np.nanmedian)
+register(median_by_library, np.nanmedian)
 register(_quantile, np.quantile, np.percentile, np.nanquantile, np.nanpercentile)
 
 

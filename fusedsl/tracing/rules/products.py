@@ -1,4 +1,4 @@
-"""Products of arrays. Those that read each element once fuse, and a library runs the others."""
+"""Products of arrays. Most are contractions, which fuse if they are thin."""
 
 from __future__ import annotations
 
@@ -12,17 +12,12 @@ import numpy as np
 
 from fusedsl.graph.dtypes import DType, widened
 from fusedsl.graph.views import Coordinate, along
-from fusedsl.tracing.arrays import as_array, current, viewed
+from fusedsl.tracing.arrays import as_array, current, fresh, read
 from fusedsl.tracing.numbers import as_size, force, is_number, peek, stand_in
-from fusedsl.tracing.rules.library import library_result, register
+from fusedsl.tracing.rules.library import library_result
+from fusedsl.tracing.rules.contractions import Contraction
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, library_rule, rule, sample
 from fusedsl.tracing.session import NotFusable
-
-
-def _sum_of_products(factors: Sequence[Any], axes: Any, dtype: DType) -> Any:
-    wide = widened(fusable(dtype))
-    product = functools.reduce(np.multiply, [factor.astype(wide) for factor in factors])
-    return (product if axes == () else np.sum(product, axes, wide)).astype(dtype)
 
 
 def _require_match(name: str, a: Any, b: Any, axis_of_b: int) -> None:
@@ -31,22 +26,46 @@ def _require_match(name: str, a: Any, b: Any, axis_of_b: int) -> None:
         raise ValueError(f"{name}: shapes {shapes[0]} and {shapes[1]} are not aligned")
 
 
-def _contracted(function: Any, a: Any, b: Any, shape: Sequence[Any]) -> Any:
-    dtype = function(sample(a), sample(b)).dtype
-    if a.ndim == b.ndim == 1:
-        return _sum_of_products([a, b], 0, dtype)
-    return library_result(function, (a, b), {}, shape, dtype)
+def _contraction(arrays: Sequence[Any], inputs: Sequence[Sequence[Any]], output: Any, dtype: DType) -> Contraction:
+    extents: dict[Any, Any] = {}
+    for labels, array in zip(inputs, arrays, strict=True):
+        own: dict[Any, Any] = {}
+        for label, extent in zip(labels, array.shape, strict=True):
+            if own.setdefault(label, extent) != extent:
+                raise ValueError(f"einsum: an operand's axes {label!r} differ in length")
+            known = extents.setdefault(label, extent)
+            if known != extent and extent != 1:
+                if known != 1:
+                    raise ValueError(f"the operands' axes {label!r} could not be broadcast together")
+                extents[label] = extent
+    return Contraction(arrays, inputs, output, extents, dtype)
 
 
-@library_rule(np.matmul, np.linalg.matmul)
+def _in_c_order(array: Any) -> Any:
+    return fresh(read(array), scalar=True)
+
+
+@rule(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
     a, b = as_array(x1), as_array(x2)
     if not a.ndim or not b.ndim:
         raise ValueError("matmul: Input operand does not have enough dimensions")
     _require_match("matmul", a, b, -min(b.ndim, 2))
-    batch = [stand_in(current(), n) for n in current().broadcast_shapes(a._shape[:-2], b._shape[:-2])]
-    shape = [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())]
-    return deliver(_contracted(np.matmul, a, b, shape), out and out[0])
+    batch = range(-len(current().broadcast_shapes(a._shape[:-2], b._shape[:-2])), 0)
+    row, column = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
+    inputs = [*range(2 - a.ndim, 0), *row, "j"], [*range(2 - b.ndim, 0), "j", *column]
+    product = _contraction((a, b), inputs, [*batch, *row, *column], np.matmul(sample(a), sample(b)).dtype)
+    if product.is_thin:
+        return deliver(_in_c_order(product.fused()), out and out[0])
+    shape = [product.extents[label] for label in product.output]
+    return deliver(library_result(np.matmul, (a, b), {}, shape, product.dtype), out and out[0])
+
+
+def _over_axes(a: Any, b: Any, of_a: Sequence[int], of_b: Sequence[int], dtype: DType) -> Any:
+    right = [of_a[of_b.index(axis)] if axis in of_b else a.ndim + axis for axis in range(b.ndim)]
+    output = [label for label in (*range(a.ndim), *right) if label not in of_a]
+    product = _contraction((a, b), (range(a.ndim), right), output, dtype)
+    return _in_c_order(product.fused()) if product.is_thin else product.by_matmul()
 
 
 def _dot(function: Any, a: Any, b: Any) -> Any:
@@ -56,17 +75,17 @@ def _dot(function: Any, a: Any, b: Any) -> Any:
         return a * b
     axis = max(b.ndim - (2 if function is np.dot else 1), 0)
     _require_match(function.__name__, a, b, axis)
-    return _contracted(function, a, b, [*a.shape[:-1], *b.shape[:axis], *b.shape[axis + 1 :]])
+    return _over_axes(a, b, [a.ndim - 1], [axis], function(sample(a), sample(b)).dtype)
 
 
-register(_dot, np.dot, np.inner)
+RULES.update({function: functools.partial(_dot, function) for function in (np.dot, np.inner)})
 
 
 @rule(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
     left, right = np.ravel(as_array(a)), np.ravel(as_array(b))
     _require_match("vdot", left, right, 0)
-    return _sum_of_products([left.conj(), right], 0, np.vdot(sample(left), sample(right)).dtype)
+    return _over_axes(left.conj(), right, [0], [0], np.vdot(sample(left), sample(right)).dtype)
 
 
 @rule(np.vecdot, np.linalg.vecdot)
@@ -75,7 +94,8 @@ def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
         raise NotFusable("it is given a scalar")
     a, b = (np.moveaxis(as_array(x), axis, -1) for x in (x1, x2))
     _require_match("vecdot", a, b, -1)
-    return _sum_of_products([a.conj(), b], -1, np.vecdot(sample(a), sample(b)).dtype)
+    inputs, output = [range(-x.ndim, 0) for x in (a, b)], range(-max(a.ndim, b.ndim), -1)
+    return _contraction((a.conj(), b), inputs, output, np.vecdot(sample(a), sample(b)).dtype).fused()
 
 
 @library_rule(np.linalg.multi_dot)
@@ -91,7 +111,7 @@ def multi_dot(arrays: Any) -> Any:
     return library_result(np.linalg.multi_dot, (factors,), {}, shape, dtype)
 
 
-@library_rule(np.tensordot)
+@rule(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)
     if is_number(axes):
@@ -101,9 +121,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     of_a, of_b = (axes_of(each, array.ndim) for each, array in zip(axes, (a, b), strict=True))
     if [a.shape[at] for at in of_a] != [b.shape[at] for at in of_b]:
         raise ValueError("shape-mismatch for sum")
-    shape = [n for x, summed in ((a, of_a), (b, of_b)) for at, n in enumerate(x.shape) if at not in summed]
-    dtype = np.tensordot(sample(a), sample(b), (of_a, of_b)).dtype
-    return library_result(np.tensordot, (a, b, (of_a, of_b)), {}, shape, dtype)[...]
+    return _over_axes(a, b, of_a, of_b, np.tensordot(sample(a), sample(b), (of_a, of_b)).dtype)[...]
 
 
 def _labels(term: str, rank: int) -> list[Any]:
@@ -123,21 +141,6 @@ def _parsed(subscripts: str, arrays: Sequence[Any]) -> tuple[list[list[Any]], li
     return inputs, [*before, *numbered, *after]
 
 
-def _extents(inputs: Sequence[list[Any]], arrays: Sequence[Any]) -> dict[Any, Any]:
-    extents: dict[Any, Any] = {}
-    for labels, array in zip(inputs, arrays, strict=True):
-        own: dict[Any, Any] = {}
-        for label, extent in zip(labels, array.shape, strict=True):
-            if own.setdefault(label, extent) != extent:
-                raise ValueError(f"einsum: an operand's axes {label!r} differ in length")
-            known = extents.setdefault(label, extent)
-            if known != extent and extent != 1:
-                if known != 1:
-                    raise ValueError(f"the operands' axes {label!r} could not be broadcast together")
-                extents[label] = extent
-    return extents
-
-
 @rule(np.einsum)
 def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str) or not isinstance(optimize, bool | str):
@@ -145,23 +148,46 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     arrays = [as_array(operand) for operand in operands]
     dtype = np.einsum(subscripts, *map(sample, arrays)).dtype
     inputs, output = _parsed(subscripts, arrays)
-    extents = _extents(inputs, arrays)
-    if not any(set(labels) == set(extents) for labels in (*inputs, output)):  # a matrix product
-        shape = [extents[label] for label in output]
-        return library_result(np.einsum, (subscripts, *arrays), {"optimize": optimize}, shape, dtype)
-    space = [*output, *(label for label in extents if label not in output)]
+    product = _contraction(arrays, inputs, output, dtype)
+    if len(arrays) == 1 and not product.summed:
+        view = product.spread(arrays[0], inputs[0], output)
+        return view if output else view[()]
+    if product.reads_once or product.is_thin:
+        return product.fused()
+    if product.is_matmul:
+        return product.by_matmul()
+    shape = [product.extents[label] for label in output]
+    return library_result(np.einsum, (subscripts, *arrays), {"optimize": optimize}, shape, dtype)
 
-    def spread(array: Any, labels: list[Any]) -> Any:
-        index_map = tuple(
-            along(space.index(label)) if extent == extents[label] else Coordinate(0)
-            for label, extent in zip(labels, array.shape, strict=True)
-        )
-        return viewed(array, index_map, tuple(as_size(extents[label]) for label in space))
 
-    factors = [spread(array, labels) for array, labels in zip(arrays, inputs, strict=True)]
-    if len(factors) == 1 and len(space) == len(output):
-        return factors[0] if space else factors[0][()]
-    return _sum_of_products(factors, tuple(range(len(output), len(space))), dtype)
+@rule(np.cov)
+def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+    parts = [as_array(each) for each in (m, y) if each is not None]
+    kind = fusable(np.result_type(*(each.dtype for each in parts), float) if dtype is None else dtype)
+    if any(each.ndim not in (1, 2) or each.size == 0 for each in parts) or kind.kind not in "fc":
+        raise NotFusable("it is given no vectors or matrices, or a type that is not inexact")
+    if not rowvar and any(each.ndim == 2 and each.shape[0] == 1 for each in parts):
+        raise NotFusable("versions of NumPy differ on a single observation")
+    rows = [np.atleast_2d(each if rowvar else each.T).astype(kind) for each in parts]
+    data = np.concatenate(rows) if len(rows) > 1 else rows[0]
+    if (ddof is not None and type(peek(ddof)) is not int) or (
+        freedom := data.shape[1] - ((0 if bias else 1) if ddof is None else ddof)
+    ) <= 0:
+        raise NotFusable("it has no degrees of freedom, or they are no integer")
+    centred = data - data.mean(1, keepdims=True)
+    scaled: Any = np.squeeze(matmul(centred, centred.T.conj()) * (1 / freedom))
+    return fresh(read(scaled))
+
+
+@rule(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -> Any:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if covariance.dtype.kind == "c":
+        raise NotFusable("it is given complex numbers")
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(np.diagonal(covariance))
+    return np.clip(covariance / spread[:, None] / spread, -1, 1)
 
 
 @rule(np.outer)

@@ -187,20 +187,6 @@ def _hypot(a: Term, b: Term) -> Term:
     return (abs(a) + abs(b)).equals(larger).where(larger, a.apply("hypot", b))
 
 
-def _expit(x: Term) -> Term:
-    return 1 / ((-x).apply("exp") + 1)
-
-
-def _logit(p: Term) -> Term:
-    centred = (p - 0.5) * 2  # near a half, the plain form would cancel
-    near = centred.apply("log1p") - (-centred).apply("log1p")
-    return ((p < 0.3) | (p > 0.65)).where((p / (1 - p)).apply("log"), near)
-
-
-def _times_log(logarithm: str) -> Formula:
-    return lambda x, y: (x.equals(0) & ~y.is_nan()).where(0, x * y.apply(logarithm))
-
-
 FLOAT: dict[str, Formula] = {
     **_ANY_NUMBER,
     **{name: primitive(name) for name, each in ELEMENTWISE.items() if each.types == FLOATS},
@@ -227,14 +213,7 @@ FLOAT: dict[str, Formula] = {
     "frexp": _frexp,
     "ldexp": _ldexp,
     "spacing": _spacing,
-    # scipy.special
-    "expit": _expit,
-    "logit": _logit,
-    "xlogy": _times_log("log"),
-    "xlog1py": _times_log("log1p"),
 }
-
-SCIPY_NAMES = ("erf", "erfc", "expit", "logit", "xlogy", "xlog1py")
 
 
 def _half_step(x: Term, outward: Term) -> Term:

@@ -21,6 +21,7 @@ from fusedsl.tracing.rules.table import (
     axes_of,
     axis_of,
     fusable,
+    fusable,
     integer,
     is_contiguous,
     listed,
@@ -270,7 +271,13 @@ RULES[np.astype] = lambda x, dtype, *, copy=True: astype(as_array(x), dtype, cop
 def view(array: Any, dtype: Any = None) -> Any:
     if dtype is np.ndarray or dtype is None or (not isinstance(dtype, type) and dtype == array._stored_dtype):
         return array if array._is_scalar else array[...]
-    raise NotFusable("it reads memory as another type")
+    if isinstance(dtype, type) and issubclass(dtype, np.ndarray):
+        raise NotFusable("it asks for a subclass")
+    kind, own = fusable(dtype), array._stored_dtype
+    if kind.itemsize != own.itemsize or "c" in (kind.kind, own.kind) or not own.isnative:
+        raise NotFusable("it reads memory as a type of another size, as complex numbers or with bytes swapped")
+    result = extended(array, array._steps, ViewStep("bits", 0, array._shape, kind), array._order)
+    return result[()] if array._is_scalar else result
 
 
 def _part(array: Any, part: int) -> Any:

@@ -23,6 +23,8 @@ R = TypeVar("R", bound=Rule)
 # on them. It raises NotFusable, before it writes to any of them, for a use that it does not cover.
 RULES: dict[Any, Rule] = {}
 LIBRARY_FUNCTIONS: set[Any] = set()
+# These need a computed value, so they run as the user's own code would, each call in them by itself.
+STEERED_RULES: dict[Any, Rule] = {}
 
 
 def rule(*functions: Any) -> Callable[[R], R]:
@@ -37,6 +39,10 @@ def library_rule(*functions: Any) -> Callable[[R], R]:
     """A rule that, for most uses, only works out the shape of what a library will compute."""
     LIBRARY_FUNCTIONS.update(functions)
     return rule(*functions)
+
+
+def steered_rule(function: Any) -> Callable[[Rule], Rule]:
+    return lambda implementation: STEERED_RULES.setdefault(function, implementation)
 
 
 def fusable(dtype: Any) -> DType:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,20 +23,19 @@ from fusedsl.tracing.arrays import (
 )
 from fusedsl.tracing.numbers import PYTHON_NUMBERS, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.rules import complex_math, library, real_math
+from fusedsl.tracing.rules import complex_math, library, real_math, special
 from fusedsl.tracing.rules.table import fusable, is_contiguous
 from fusedsl.tracing.session import NotFusable
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _BY_KIND = {"b": real_math.BOOLEAN, "i": real_math.INTEGER, "u": real_math.INTEGER, "c": complex_math.COMPLEX}
-NAMES = frozenset(real_math.LOGICAL).union(real_math.FLOAT, *_BY_KIND.values())
+NAMES = frozenset(real_math.LOGICAL).union(real_math.FLOAT, *_BY_KIND.values()).difference(special.UFUNCS)
 COMPLEX_NAMES = frozenset(real_math.LOGICAL).union(complex_math.COMPLEX)
 
 
 def has_rule(ufunc: np.ufunc) -> bool:
     name = ufunc.__name__
-    home = sys.modules.get("scipy.special") if name in real_math.SCIPY_NAMES else np
-    return name in NAMES and getattr(home, name, None) is ufunc
+    return (name in NAMES and getattr(np, name, None) is ufunc) or special.name_in_scipy(ufunc) is not None
 
 
 def operand_type(value: Any) -> Any:
@@ -152,6 +150,8 @@ def _evaluate(ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType]) 
         return [power]
     table = real_math.FLOAT if is_float(first) else _BY_KIND[first.kind]
     formula = real_math.LOGICAL.get(name) or table.get(name)
+    if name in special.UFUNCS and is_float(first):
+        formula = special.UFUNCS[name]
     if name in real_math.FLOAT16 and first.itemsize == 2:
         formula = real_math.FLOAT16[name] if first == np.float16 else None
     if name == "sign" and first.kind == "V":

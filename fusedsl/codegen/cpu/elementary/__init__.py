@@ -11,14 +11,14 @@ from fusedsl.codegen.cpu.elementary.vectors import Context, Real
 _VECTORISED: dict[str, Callable[..., Real]] = {
     name: getattr(module, name)
     for module, names in (
-        (exponential, "exp exp2 expm1 sinh cosh tanh erf"),
+        (exponential, "exp exp2 expm1 sinh cosh tanh erf erfc"),
         (logarithmic, "log log2 log10 log1p arcsinh arccosh arctanh"),
         (circular, "sin cos tan arcsin arccos arctan arctan2"),
         (algebraic, "power cbrt hypot fmod"),
     )
     for name in names.split()
 }
-FUNCTIONS = frozenset({*_VECTORISED, "erfc", "nextafter", "ldexp"})
+FUNCTIONS = frozenset({*_VECTORISED, "nextafter", "ldexp"})
 
 
 def emit(

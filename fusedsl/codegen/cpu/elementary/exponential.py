@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from fusedsl.codegen.cpu.elementary.vectors import SINGLE, Real, fma, libm_where, polynomial, rarely, where
+from fusedsl.codegen.cpu.elementary.vectors import SINGLE, Real, fma, from_libm, libm_where, polynomial, rarely, where
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 LOG2_E = float(1 / LN2)
@@ -26,7 +26,7 @@ def power_of_two(shifted: Real) -> Real:
 
 
 def scale(mantissa: Real, n: Real, shifted: Real) -> Real:
-    """mantissa * 2**n for any n, infinite or NaN included. The mantissa lies between 1/2 and 2."""
+    """mantissa * 2**n for any n, infinite or NaN included. The mantissa is positive, and at most 2."""
     is_extreme = ~(abs(n) < n.format.bias - 1)
     return rarely(is_extreme, [mantissa * power_of_two(shifted)], lambda: [_scale_far(mantissa, n)])[0]
 
@@ -119,3 +119,17 @@ def erf(x: Real) -> Real:
     r = exponent - n
     far = fma(-power_of_two(shifted), fma(polynomial("exp2", r), r, 1), 1)
     return where(size > 1, far, near).with_sign_of(x)
+
+
+def erfc(x: Real) -> Real:
+    """exp(-x**2) times a smooth factor. The square's rounding would count x**2 times, so it is kept."""
+    if not x.context.fma:
+        return from_libm("erfc", x)
+    size = abs(x).at_most(10.1 if x.format is SINGLE else 27.3)
+    square = size * size
+    r, n, shifted = _reduce(-square)
+    r = r - fma(size, size, -square)
+    factor = polynomial("erfc", (size - 3) / (size + 3))
+    growth = fma(polynomial("expm1", r), r * r, r)
+    tail = scale((fma(growth, factor, growth) + factor + 1) / fma(size, 2, 1), n, shifted)
+    return where(x < 0, 2 - tail, tail)

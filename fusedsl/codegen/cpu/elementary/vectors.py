@@ -116,6 +116,9 @@ class Bits(_Bitwise):
     def __add__(self, other: Bits | int) -> Bits:
         return self._apply("add", other)
 
+    def __mul__(self, factor: int) -> Bits:
+        return self._apply("mul", factor)
+
     def __lshift__(self, count: int) -> Bits:
         return self._apply("shl", count)
 

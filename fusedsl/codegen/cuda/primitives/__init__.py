@@ -15,4 +15,5 @@ else:
     from fusedsl.codegen.cuda.primitives.halves import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.loops import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.memory import *  # noqa: F403
+    from fusedsl.codegen.cuda.primitives.random import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.threads import *  # noqa: F403
