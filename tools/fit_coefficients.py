@@ -212,8 +212,14 @@ def special_fits(dtype: str) -> Iterator[tuple[Fit, bool]]:
         0, 1 / 64, 1 / 700,
     ), False  # fmt: skip
     formula = "pi cot(pi x) = (1/4 - x**2) P(x**2) / x"
-    yield fit("cotangent", formula, of_root(lambda x: mp.pi * x * mp.cot(mp.pi * x) / (0.25 - x**2)), 0, 0.25), False
-    yield fit("i0", "i0(x) = 1 + x**2 P(x**2)", of_root(lambda x: (mp.besseli(0, x) - 1) / x**2), 0, 64), False
+    yield (
+        fit("cotangent", formula, of_root(lambda x: mp.pi * x * mp.cot(mp.pi * x) / (0.25 - x**2)), 0, 0.25),
+        False,
+    )
+    yield (
+        fit("i0", "i0(x) = 1 + x**2 P(x**2)", of_root(lambda x: (mp.besseli(0, x) - 1) / x**2), 0, 64),
+        False,
+    )
     formula = "i0(x) = exp(x) P(1 / x) / sqrt(x)"
     yield fit("i0_far", formula, lambda t: mp.besseli(0, 1 / t) / mp.exp(1 / t) / mp.sqrt(t), 0, 1 / 8), True
 
@@ -310,7 +316,9 @@ def special_table(dtype: str) -> Iterator[str]:
     for fit, is_moved in special_fits(dtype):
         low, high = fit.interval
         # Few bits in the centre, and a power of two for the scale, so that the move seldom rounds.
-        move = [round((low + high) * 32) / 64, 2.0 ** round(mp.log(2 / (high - low), 2))] if is_moved else [0, 1]
+        move = (
+            [round((low + high) * 32) / 64, 2.0 ** round(mp.log(2 / (high - low), 2))] if is_moved else [0, 1]
+        )
         coefficients, error = shortest(moved(fit, *move), dtype)[False]
         print(f"{dtype} {fit.name}: {len(coefficients)} terms, error {error:.3g}")
         yield f"    # {fit.formula}"

@@ -31,6 +31,10 @@ def type_bounds(dtype: str) -> tuple[int | float, int | float]:
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype in SIGNED else (0, (1 << bits) - 1)
 
 
+def scatter_identity(op: str, dtype: str) -> int | float:
+    return type_bounds(dtype)[0] if op == "scatter_max" else -0.0 if dtype in FLOATS else 0
+
+
 class Combiner(Generic[V]):
     """A plain fold: sum, prod, min, max, any or all."""
 

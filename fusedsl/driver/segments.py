@@ -76,7 +76,8 @@ def segments_of(plan: SizedPlan, inputs: Sequence[Any]) -> list[Segment]:
             segments.append(Segment("fallback", *fields, _has_rule=step.has_rule, _origin=origin))
         else:
             bound = next(kernel_steps)
-            kind = getattr(bound.schedule, "kind", step.nest.body.kind)
+            body = step.nest.body
+            kind = "scatter" if body.scatters else getattr(bound.schedule, "kind", body.kind)
             segments.append(Segment(kind, *fields, facts.peek_all(step.shape), bound, _origin=origin))
     return segments
 

@@ -21,7 +21,8 @@ SOURCES = ("input", "constant", "scalar", "iota")
 class Node:
     """An array's value. Elementwise primitives broadcast their operands, as in NumPy.
 
-    A reduction or scan has its axes in `attr`, and a reduction drops them. The other ops are:
+    A reduction or scan has its axes in `attr`, and a reduction drops them. A scatter is a vector of
+    its bins. The other ops are:
 
     input        the program's input number attr[0], after attr[1] writes to its memory
     constant     0-d; `attr` is the number's repr

@@ -107,3 +107,8 @@ IDENTITIES = {"sum": 0, "prod": 1, "any": False, "all": True}
 
 # Inclusive running forms of the reductions named, along the one reduced axis, from index 0 up.
 SCANS: dict[str, str] = {"cumsum": "sum", "cumprod": "prod", "cummin": "min", "cummax": "max"}
+
+# Each folds its second operand into bins, by the primitive named. The first operand (int32 or int64, of
+# the same shape) has each element's bin, which is below their number, or negative to leave it out.
+# Sums take int64 and floats, and start from -0.0. Maxima take int32 too, and start from the least value.
+SCATTERS: dict[str, str] = {"scatter_sum": "add", "scatter_max": "maximum"}

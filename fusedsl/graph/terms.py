@@ -13,7 +13,7 @@ from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
 from fusedsl.graph.node import Node
 from fusedsl.graph.primitives import COMPARISONS
-from fusedsl.graph.symbolic import Expr, Shape, call
+from fusedsl.graph.symbolic import Expr, Shape, Size, call
 
 
 def _convert(kind: Any, number: Any, part: int | None) -> Any:
@@ -94,6 +94,12 @@ class Term:
         shape = tuple(extent for axis, extent in enumerate(self.node.shape) if axis not in axes)
         dtype = INT64 if op.startswith("arg") else self.dtype
         return Term(self.builder, self.builder.node(op, [self.node], shape, dtype, axes))
+
+    def scattered(self, op: str, bins: Term, count: Size) -> Term:
+        """One of SCATTERS, into `count` bins. There must be at least one element."""
+        shape = self.builder.broadcast_shapes(bins.node.shape, self.node.shape)
+        operands = bins.stretched(shape).node, self.stretched(shape).node
+        return Term(self.builder, self.builder.node(op, operands, (count,), self.dtype))
 
     def placed(self, device: str) -> Term:
         node = self.node

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,9 @@ class Selection(Proxy):
     Until then `_dense` has the mask's axes in place of the selected one, and `_after` more behind them.
     """
 
-    def __init__(self, dense: Any, mask: Any, after: int, location: str, base: Selection | None = None) -> None:
+    def __init__(
+        self, dense: Any, mask: Any, after: int, location: str, base: Selection | None = None
+    ) -> None:
         self._owner, self._dense, self._mask, self._after = dense._session, dense, mask, after
         self._location, self._is_scalar, self._writeable = location, False, True
         self._base = base  # of a view, whose steps are not known until that is resolved
@@ -143,7 +145,9 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
         return None
 
     def dense() -> list[Any]:
-        return [_at_full_size(each, first._mask, first._after) for each in operands] + [*args[len(operands) :]]
+        return [_at_full_size(each, first._mask, first._after) for each in operands] + [
+            *args[len(operands) :]
+        ]
 
     if "out" not in kwargs:
         return lambda: first._like(function(*dense(), **kwargs))
@@ -165,12 +169,6 @@ def _is_integer(item: Any) -> bool:
     return is_number(item) and isinstance(peek(item), int | np.integer) and type(peek(item)) is not bool
 
 
-def _are_adjacent(items: Sequence[Any]) -> bool:
-    """Whether nothing comes between a key's arrays and integers. If not, NumPy puts their axes first."""
-    advanced = [at for at, item in enumerate(items) if not _keeps_axis(item) and item is not ...]
-    return not advanced or advanced[-1] - advanced[0] < len(advanced)
-
-
 def _mask_in(key: Any, array: Any) -> Any:
     """The one mask of a key that otherwise only makes a view, unless its positions are known."""
     masks = [item for item in _items(key) if not (_keeps_axis(item) or item is ... or _is_integer(item))]
@@ -186,7 +184,7 @@ def _masked_view(array: Any, key: Any, mask: Any) -> tuple[Any, int]:
     entries = indexing.key_entries(array, key)
     view, (axis,) = indexing.basic_view(array, entries), indexing.array_axes(entries)
     indexing.require_fit(mask, view.shape[axis:])
-    if not _are_adjacent(_items(key)):
+    if not indexing.stays_in_place(key):
         view, axis = np.moveaxis(view, range(axis, axis + mask.ndim), range(mask.ndim)), 0
     return view, view.ndim - axis - mask.ndim
 
@@ -216,7 +214,12 @@ def _indexing(selection: Selection, key: Any, *value: Any) -> Recording | None:
     ]
     ellipses = [at for at, item in enumerate(items) if item is ...]
     spare = selection.ndim - sum(item is not None and item is not ... for item in items)
-    if not all(is_table) or (arrays and (value or not _are_adjacent(items))) or len(ellipses) > 1 or spare < 0:
+    if (
+        not all(is_table)
+        or (arrays and (value or not indexing.stays_in_place(key)))
+        or len(ellipses) > 1
+        or spare < 0
+    ):
         return None
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [_ALL] * spare
@@ -279,7 +282,9 @@ def _masked(function: Any, selection: Selection, axes: tuple[int, ...], options:
     kind, is_max = dense.dtype, function in (np.max, np.amax)
     least, most = (-np.inf, np.inf) if kind.kind == "f" else (np.iinfo(kind).min, np.iinfo(kind).max)
     best = function(dense, axes, where=chosen, initial=least if is_max else most, **options)
-    message = f"zero-size array to reduction operation {'maximum' if is_max else 'minimum'} which has no identity"
+    message = (
+        f"zero-size array to reduction operation {'maximum' if is_max else 'minimum'} which has no identity"
+    )
     return fresh(read(best).checked(read(~selection._mask.any()), ValueError, message), scalar=True)
 
 
@@ -309,7 +314,11 @@ def _is_elementwise(function: Any, args: Any, kwargs: Any) -> bool:
     if function in (np.where, np.clip):
         return len(args) == 3 and not kwargs
     is_ufunc = isinstance(function, np.ufunc) and function.nout == 1 and not function.signature
-    may_raise = function is np.power and not is_number(args[1]) and getattr(args[1], "dtype", np.dtype(int)).kind == "i"
+    may_raise = (
+        function is np.power
+        and not is_number(args[1])
+        and getattr(args[1], "dtype", np.dtype(int)).kind == "i"
+    )
     is_fused = rule_for(function) is not None and not {"raise", "call"} & set(np.geterr().values())
     return is_ufunc and is_fused and not may_raise and set(kwargs) <= {"out"}
 

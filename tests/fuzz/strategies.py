@@ -14,7 +14,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from tracing.rules.samples import ALL_TYPES
 
-from fusedsl.tracing.rules import real_math, ufuncs
+from fusedsl.tracing.rules import special, ufuncs
 
 DTYPES = ["float32"] * 6 + ["float64", "int32", "int64"] * 2 + [dtype.name for dtype in ALL_TYPES]
 SMALL = (4, 2, 3, 1, 6, 5, 8, 12, 1, 2, 3, 4, 6, 9, 0)
@@ -35,8 +35,10 @@ _UFUNC_FAMILIES = {
 
 
 def _ufunc_lines():
-    for name in sorted(ufuncs.NAMES - {"copysign", "signbit"}):  # a NaN's sign is not fixed
-        home, prefix = (scipy.special, "special") if name in real_math.SCIPY_NAMES else (np, "np")
+    for name in sorted(
+        {*ufuncs.NAMES, *special.UFUNCS} - {"copysign", "signbit"}
+    ):  # a NaN's sign is not fixed
+        home, prefix = (scipy.special, "special") if name in special.UFUNCS else (np, "np")
         if type(ufunc := getattr(home, name, None)) is np.ufunc:
             family = next((each for names, each in _UFUNC_FAMILIES.items() if re.search(names, name)), None)
             operands = ", ".join(["{a}", "{b}"][: ufunc.nin])

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fusedsl.codegen.combiners import scatter_identity
 from fusedsl.graph.philox import stream_word
-from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.graph.primitives import REDUCTIONS, SCANS, SCATTERS
 from fusedsl.schedule.loops.nest import LOADS
 
 FOLDS = {
@@ -90,6 +91,8 @@ def interpret(nest, buffers, scalars=()):
             at = np.where(wanted, first + positions(value.attr) + (args[1] if args[1:] else 0), 0)
             assert at.min() >= 0
             return np.where(wanted, flat[at], flat.dtype.type(0))
+        if value.op in SCATTERS:
+            return args[1]
         if value.op == "column_sum":
             return reduce("sum", kept, *args)
         if value.op in REDUCTIONS:
@@ -105,7 +108,13 @@ def interpret(nest, buffers, scalars=()):
             values.append(np.broadcast_to(np.asarray(result).astype(value.dtype), extents))
     for access, value, level in body.stores:
         flat, first = memory(access)
-        if level != "flag":
+        if level == "bins":
+            scatter, is_sum = body.values[value], body.values[value].op == "scatter_sum"
+            bins, amounts = (values[arg] for arg in scatter.args)
+            flat[first:] = scatter_identity(scatter.op, scatter.dtype)
+            with np.errstate(all="ignore"):
+                (np.add if is_sum else np.maximum).at(flat[first:], bins[bins >= 0], amounts[bins >= 0])
+        elif level != "flag":
             flat[first + positions(access)] = values[value]
         elif values[value].any():
             flat[first + geometry.accesses[access].offset] = 1

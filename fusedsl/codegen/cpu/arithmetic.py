@@ -13,7 +13,13 @@ from fusedsl.codegen.cpu.vectors import Lanes, Registers, Vector, literal, suffi
 from fusedsl.graph.primitives import FLOATS, HALVES, ITEMSIZE, SIGNED
 from fusedsl.schedule.cpu.target import CpuTarget
 
-_FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "fast_divide": "fdiv"}
+_FLOAT_INSTRUCTIONS = {
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
+    "divide": "fdiv",
+    "fast_divide": "fdiv",
+}
 _FLOAT_INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "copysign": "copysign", "fma": "fma"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
 _RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}

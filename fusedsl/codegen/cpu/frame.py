@@ -38,7 +38,9 @@ class Frame:
         self.emit = Arithmetic(self.function, program.target)
         self.user = Arithmetic(self.function, program.target, body.fastmath)
         self.memory = Memory(self.emit, program.offset_dtype)
-        self.first_task, self.end_task = self.function.index(first_task), self.function.index(end_task)
+        self.first_task: Size = self.function.index(first_task)
+        self.end_task: Size = self.function.index(end_task)
+        self.bins: dict[int, ir.Value] = {}  # this task's copy, for each scatter
 
         self.buffers = [self._read(POINTER, buffer.name or "buffer") for buffer in body.buffers]
         self.scalars = [self._read_scalar(dtype) for dtype in body.scalars]
@@ -60,6 +62,10 @@ class Frame:
             at: accumulator_for(self.emit, body, at, at in program.ordered_extrema)
             for at in body.reductions + body.scans + body.column_sums
         }
+
+    def entry(self, role: str, at: int, entry: Size) -> ir.Value:
+        ((start, dtype),) = self._arrays[role, at]
+        return self.memory.advance(start, dtype, entry)
 
     def load_fields(self, role: str, at: int, entry: Size, lanes: int) -> tuple[Vector, ...]:
         memory, arrays = self.memory, self._arrays[role, at]

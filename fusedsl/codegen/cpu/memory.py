@@ -127,6 +127,15 @@ class Memory:
             for lane, place in enumerate(pointers):
                 self.builder.store(self.builder.extract_element(vector.value, I32(lane)), place, align=1)
 
+    def fold_into(self, pointer: ir.Value, offsets: Vector, op: str, amounts: Vector, mask: Vector) -> None:
+        """One lane after another, for several may name the same element."""
+        lanes, dtype = offsets.lanes, amounts.dtype
+        amounts = self.emit.broadcast(amounts, lanes)
+        for lane, place in enumerate(self._each_pointer(pointer, dtype, offsets, mask, lanes)):
+            self.store(
+                place, self.emit.do(op, self.load(place, dtype, 1), self.emit.pick(amounts, [lane])), 1, 0
+            )
+
     def store_interleaved(
         self, pointer: ir.Value, parts: Sequence[Vector], lanes: int, mask: Vector | None
     ) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from llvmlite import ir
 
 from fusedsl.codegen.cpu.columns import run_rows_with_column_sums, store_columns
 from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.rows import merge_chunks, run_chunks, run_rows, task_range
+from fusedsl.codegen.cpu.scatters import each_task, merge_bins
 from fusedsl.codegen.cpu.scope import Scope
 from fusedsl.codegen.cpu.transposes import run_turned_tiles
 from fusedsl.schedule.cpu.program import Phase, Program
@@ -28,19 +31,23 @@ def _write_phase(root: Scope, phase: Phase) -> None:
     if phase.role == "columns":
         store_columns(root)
         return
+    if phase.role == "bins":
+        merge_bins(root)
+        return
     if phase.role == "merge":
         merge_chunks(root, phase.sweep)
         return
 
     sweeps = [program.passes.sweeps[phase.sweep]] if phase.role == "chunks" else program.passes.sweeps
     root.hoist(at for sweep in sweeps for at in sweep.wanted)
-    if isinstance(program.schedule, TransposeSchedule):
-        run_turned_tiles(root, program.schedule.tile_axis)
-    elif phase.role == "chunks":
-        run_chunks(root, phase.sweep)
-    elif frame.body.column_sums:
-        run_rows_with_column_sums(root)
-    else:
-        run_rows(root, *task_range(frame, frame.first_task, frame.end_task))
+    with each_task(root) if frame.body.scatters else nullcontext():
+        if isinstance(program.schedule, TransposeSchedule):
+            run_turned_tiles(root, program.schedule.tile_axis)
+        elif phase.role == "chunks":
+            run_chunks(root, phase.sweep)
+        elif frame.body.column_sums:
+            run_rows_with_column_sums(root)
+        else:
+            run_rows(root, *task_range(frame, frame.first_task, frame.end_task))
     if program.streamed and sweeps[-1].stores:
         frame.memory.fence()

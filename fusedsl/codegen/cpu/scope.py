@@ -9,9 +9,11 @@ from llvmlite import ir
 
 from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import I32, Size
-from fusedsl.codegen.cpu.vectors import Vector
+from fusedsl.codegen.cpu.vectors import Vector, literal
 from fusedsl.codegen.powers import ConstantPower
+from fusedsl.graph.primitives import SCATTERS
 from fusedsl.schedule.cpu.layout import axis_set, dependencies
+from fusedsl.schedule.cpu.work import REPLICAS
 from fusedsl.schedule.loops.nest import LOADS, Store, Value
 
 
@@ -86,6 +88,8 @@ class Scope:
             run = self._interleaved(pending)
             if level == "flag":
                 self._raise_flag(pointer, self.values[at])
+            elif level == "bins":
+                self._scatter(at)
             elif len(run) > 1:
                 memory.store_interleaved(
                     pointer, [self.values[part.value] for part in run], self.lanes, self.mask
@@ -110,6 +114,15 @@ class Scope:
         with frame.function.when(frame.emit.any_lane(self._within_mask(holds))):
             frame.function.builder.store(I32(1), pointer, align=1)
 
+    def _scatter(self, at: int) -> None:
+        frame, emit, value = self.frame, self.frame.emit, self.frame.body.values[at]
+        bins, amounts = self.evaluate(value.args)
+        replicas = literal((lane % REPLICAS for lane in range(self.lanes)), "int64")
+        places = emit.do("multiply", replicas, emit.size(frame.work.replica_pitch))
+        places = emit.do("add", places, emit.cast(bins, "int64"))
+        wanted = self._within_mask(emit.do("less_equal", 0, bins))
+        frame.memory.fold_into(frame.bins[at], places, SCATTERS[value.op], amounts, wanted)
+
     def _within_mask(self, condition: Vector) -> Vector:
         return self.frame.emit.do("bitwise_and", condition, self.mask) if self.mask else condition
 
@@ -130,10 +143,14 @@ class Scope:
             result = frame.scalars[value.attr]
         elif value.op == "index":
             result = self._index(value)
+        elif value.op in SCATTERS:  # its store does the work
+            result = operands[1]
         elif value.op in LOADS:
             result = self._load(value, operands)
         else:
-            result = self._constant_power(value, operands) or frame.user.apply(value.op, value.dtype, *operands)
+            result = self._constant_power(value, operands) or frame.user.apply(
+                value.op, value.dtype, *operands
+            )
         if value.name and isinstance(result.value, ir.Instruction):
             result.value.name = value.name
         self.values[at] = result

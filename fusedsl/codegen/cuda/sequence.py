@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 from fusedsl.codegen.cuda import stages
 from fusedsl.codegen.cuda.launch import KernelLaunch, LaunchSequence, Scratch
+from fusedsl.codegen.cuda.scatter_kernel import MAX_SHARED_BYTES, bytes_per_bin
+from fusedsl.codegen.cuda.scatter_stages import scatter_stages, word_bits
 from fusedsl.codegen.cuda.single import (
     Memories,
     row_launch,
@@ -29,7 +32,7 @@ from fusedsl.schedule.cuda.schedules import (
 )
 from fusedsl.schedule.cuda.survey import VECTOR_BYTES, Axes, row_axes, varying_accesses
 from fusedsl.schedule.loops.nest import Access, Geometry, Nest
-from fusedsl.support.rounding import round_up
+from fusedsl.support.rounding import ceil_div, round_up
 
 
 def launches(nest: Nest, schedule: CudaSchedule, device: DeviceProperties) -> LaunchSequence:
@@ -49,6 +52,8 @@ def _launches(
             return [stencil_launch(nest, memories, schedule)]
         case ShortRowSchedule():
             return [short_row_launch(nest, memories, schedule)]
+        case PointwiseSchedule() if nest.body.scatters:
+            return _scatter_passes(nest, memories, schedule, device)
         case PointwiseSchedule():
             axes = pointwise_axes(nest, schedule.flat)
             return [row_launch("pointwise", nest, memories, as_rows(schedule), axes, shown=schedule)]
@@ -60,6 +65,37 @@ def _launches(
     if schedule.split and not nest.body.scans:
         return _split_passes(nest, memories, schedule, device)
     return [row_launch(name, nest, memories, schedule, row_axes(nest.geometry))]
+
+
+def _scatter_passes(
+    nest: Nest, memories: Memories, schedule: PointwiseSchedule, device: DeviceProperties
+) -> list[KernelLaunch]:
+    passes, finish, scratch = scatter_stages(nest.body)
+    bins, points = nest.bins, prod(nest.geometry.extents)
+    geometry, memories = _with_scratch(nest.geometry, memories, scratch, (), bins, zeroed=True)
+    bits = Access(word_bits(points), (0,) * len(geometry.extents))
+    geometry, axes = geometry._replace(accesses=(*geometry.accesses, bits)), pointwise_axes(nest, flat=True)
+    rows = as_rows(schedule)
+    resident = device.multiprocessors * device.max_threads_per_multiprocessor // schedule.threads
+    span = round_up(max(ceil_div(points, resident), bins), rows.tile_length)
+    found = []
+    for body in passes:
+        each = Nest(body, geometry)
+        if bins * bytes_per_bin(body) <= MAX_SHARED_BYTES and 2 * bins <= points:
+            streamed = replace(rows, storage="stream")
+            found.append(
+                row_launch(
+                    "binning", each, memories, streamed, axes, span=span, shown=schedule, shared_bins=bins
+                )
+            )
+        else:
+            found.append(row_launch("scatter", each, memories, rows, axes, shown=schedule))
+    dense = (
+        Access(offset, (int(at is not None),))
+        for (offset, _), at in zip(geometry.accesses, finish.accesses, strict=True)
+    )
+    last = Nest(finish, geometry._replace(extents=(bins,), reduced=(False,), accesses=tuple(dense)))
+    return found + _launches(last, memories, choose(last, device), device)
 
 
 def _split_passes(
@@ -110,7 +146,12 @@ def _rows_then_columns(
 
 
 def _with_scratch(
-    geometry: Geometry, memories: Memories, dtypes: tuple[str, ...], axes: Axes, size: int
+    geometry: Geometry,
+    memories: Memories,
+    dtypes: tuple[str, ...],
+    axes: Axes,
+    size: int,
+    zeroed: bool = False,
 ) -> tuple[Geometry, Memories]:
     """Add a buffer of `size` elements for each of `dtypes`, with an access that is dense over `axes`."""
     strides = [0] * len(geometry.extents)
@@ -119,7 +160,7 @@ def _with_scratch(
     sources = list(memories.sources)
     for dtype in dtypes:
         sources.append(("scratch", len(memories.scratch)))
-        memories.scratch.append(Scratch(dtype, size))
+        memories.scratch.append(Scratch(dtype, size, zeroed))
     wider = geometry._replace(
         accesses=geometry.accesses + (Access(0, tuple(strides)),) * len(dtypes),
         alignments=geometry.alignments + (VECTOR_BYTES,) * len(dtypes),

@@ -20,6 +20,7 @@ from fusedsl.codegen.cuda import vocabulary
 from fusedsl.graph.philox import stream_word
 from fusedsl.graph.primitives import FLOATS, INTEGERS
 from fusedsl.schedule.cuda.device import MAX_THREADS, WARP
+from fusedsl.support.locks import fork_safe_lock
 from fusedsl.support.rounding import ceil_div
 
 __all__ = sorted(vocabulary.NAMES)
@@ -116,6 +117,22 @@ def load_vector_if(wanted: bool, array: Any, at: int, tile: list[Any], slot: int
 def store_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) -> None:
     for lane in range(count):
         array[at + lane] = tile[slot + lane]
+
+
+_atomically = fork_safe_lock()
+
+
+def _atomic(fold: Callable[[int, int], int]) -> Callable[[Any, int, int], None]:
+    def scatter(array: Any, place: int, amount: int) -> None:
+        if place >= 0:
+            with _atomically:
+                array[place] = fold(int(array[place]), int(amount))
+
+    return scatter
+
+
+scatter_max = _atomic(max)
+scatter_sum = scatter_sum_in_halves = _atomic(lambda total, amount: (total + amount) % 2**64)
 
 
 def _rounded(function: Callable[..., Any]) -> Callable[..., Any]:

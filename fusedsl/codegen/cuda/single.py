@@ -14,6 +14,7 @@ from fusedsl.codegen.cuda.launch import KernelLaunch, Parameter, Scratch
 from fusedsl.codegen.cuda.layout import Layout, Sizes, describe_accesses, vectorised_accesses
 from fusedsl.codegen.cuda.row_kernel import RowKernel
 from fusedsl.codegen.cuda.scan_kernel import BOARD, ScanKernel, board_words
+from fusedsl.codegen.cuda.scatter_kernel import bytes_per_bin, write_with_shared_bins
 from fusedsl.codegen.cuda.short_row_kernel import ShortRowKernel, Staged
 from fusedsl.codegen.cuda.spelling import storage_type
 from fusedsl.codegen.cuda.stencil_kernel import StencilKernel
@@ -118,11 +119,13 @@ def row_launch(
     span: int = 0,
     column_parts: tuple[int, int] | None = None,
     shown: CudaSchedule | None = None,
+    shared_bins: int = 0,
 ) -> KernelLaunch:
     """A split row's blocks take `span` elements each, or else a tile.
 
     `column_parts` are the blocks that leave partial column sums, and the elements from one's to the next.
-    `shown` is the schedule that the user knows, if that is not `schedule`.
+    `shown` is the schedule that the user knows, if that is not `schedule`. With `shared_bins`, each block
+    scatters into so many of its own.
     """
     body, geometry = nest
     (across, along), extents = axes, geometry.extents
@@ -154,6 +157,9 @@ def row_launch(
         _add_meeting_place(draft, row_blocks, schedule.rows_per_block, parts)
 
     shared_bytes = exchange_bytes(body, schedule)
+    if shared_bins:
+        sizes.add("bins", shared_bins)
+        shared_bytes += shared_bins * bytes_per_bin(body)
     cached = cached_loads(nest) if schedule.storage == "shared" else ()
     if len(cached) > 1:
         sizes.add("cache_slots", cache_slots(length, schedule))
@@ -167,7 +173,10 @@ def row_launch(
     layout = Layout(len(across), len(along), patterns, ragged, sure_steps(length, schedule), sizes.index)
 
     def write(kernel: Kernel) -> None:
-        (ScanKernel(kernel, schedule) if body.scans else RowKernel(kernel, schedule, cached)).write()
+        if shared_bins:
+            write_with_shared_bins(kernel, schedule)
+        else:
+            (ScanKernel(kernel, schedule) if body.scans else RowKernel(kernel, schedule, cached)).write()
 
     return draft.launch(layout, column_parts[0] if column_parts else row_blocks * parts, shared_bytes, write)
 

@@ -217,7 +217,7 @@ class Tile:
                 f"{kernel.array(store.access)}_vector", values[store.value].dtype, self.lanes
             )
             for store in stores
-            if store.level != "flag" and self.is_vector(store.access)
+            if store.level not in ("flag", "bins") and self.is_vector(store.access)
         }
         with self.each_lane():
             prepare()
@@ -228,6 +228,8 @@ class Tile:
                 if store.level == "flag":
                     flags.append((kernel.named(store, "failed"), store.access))
                     kernel.assign([flags[-1][0]], [terms[store.value]])
+                elif store.level == "bins":
+                    self._scatter(store, terms)
                 else:
                     target = f"{outgoing[store]}[lane]" if store in outgoing else self._element(store.access)
                     kernel.assign([target], [self.as_stored(terms[store.value])])
@@ -237,6 +239,13 @@ class Tile:
                         f"{kernel.array(access)}[{kernel.narrowed(kernel.origin(access))}] = int32(1)"
                     )
         self.store_vectors({store.access: array for store, array in outgoing.items()}, "0")
+
+    def _scatter(self, store: Store, terms: Mapping[int, Term]) -> None:
+        kernel, value = self.kernel, self.kernel.body.values[store.value]
+        shared = kernel.staged.get(store.access)
+        function = f"{value.op}_in_halves" if shared and value.op == "scatter_sum" else value.op
+        call = Spelling(f"{function}({shared or kernel.array(store.access)}, {{0}}, {{1}})")
+        kernel.statement(call, *(terms[arg] for arg in value.args))
 
     def _element(self, access: int) -> str:
         return f"{self.array(access)}[{self.lane_position(access)}]"

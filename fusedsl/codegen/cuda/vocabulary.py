@@ -43,6 +43,7 @@ MEMORY = (
     "read_vector",
     "store_vector",
 )
+ATOMICS = ("scatter_sum", "scatter_sum_in_halves", "scatter_max")
 RANDOM = ("philox32", "philox64")
 THREADS = ("thread_index", "block_index", "block_count", "barrier", "shuffle", "shuffle_xor", "shuffle_up")
 BLOCKS = (
@@ -52,4 +53,4 @@ BLOCKS = (
 
 NAMES = frozenset(
     ("inf", "nan", "unrolled", *TYPES, *LIBDEVICE, *ARITHMETIC, *HALF_PRECISION, *MEMORY, *THREADS, *BLOCKS)
-).union(RANDOM)
+).union(RANDOM, ATOMICS)

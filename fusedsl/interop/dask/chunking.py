@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fusedsl.graph.node import Node
-from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.graph.primitives import REDUCTIONS, SCANS, SCATTERS
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import IndexMap, is_whole
 
@@ -40,6 +40,8 @@ def links_of(node: Node) -> Links:
         axis = node.attr[0] if op in SCANS else node.attr
         axes = tuple(None if a == axis else a for a in range(rank))
         return Links([(arg, axes) for arg in node.args], frozenset([axis]))
+    if op in SCATTERS:
+        return Links([(arg, (None,) * len(arg.shape)) for arg in node.args], frozenset([0]))
     if op == "view":
         axes, uncut = _followed(node.attr, node.args[0].shape, node.shape)
         return Links([(node.args[0], axes)], uncut)

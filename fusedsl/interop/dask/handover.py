@@ -16,6 +16,7 @@ from dask.array.reductions import cumreduction
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver
 from fusedsl.graph.node import Node
+from fusedsl.graph.primitives import SCATTERS
 from fusedsl.interop.dask.dataflow import LibraryResult
 from fusedsl.interop.dask.recipe import only_block
 from fusedsl.support.trees import leaves_of, unflatten
@@ -32,6 +33,8 @@ def has_equivalent(node: Node) -> bool:
     """Otherwise its tasks get whole axes."""
     if node.op == "gather":
         return math.prod(node.args[0].shape) > LARGEST_TABLE  # type: ignore[operator]
+    if node.op in SCATTERS:
+        return False
     return node.op != "view" or all(len(steps) <= 2 for _, steps in node.attr)
 
 

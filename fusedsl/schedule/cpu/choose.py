@@ -163,7 +163,7 @@ def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1
     spills = way.hoisted_vectors * unroll > target.vector_registers // 2
-    return 1 if short or spills or way.by_lane or body.scans else unroll
+    return 1 if short or spills or way.by_lane or body.scans or body.scatters else unroll
 
 
 @lru_cache(BODIES_REMEMBERED)

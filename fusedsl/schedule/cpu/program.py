@@ -20,7 +20,15 @@ from fusedsl.schedule.cpu.layout import Layout, axis_set, classify, dependencies
 from fusedsl.schedule.cpu.passes import Pass, Passes, plan_passes
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.cpu.work import PARALLEL_TASKS, TURNED_LINE_BYTES, Work, divide_work, wanted_tasks
+from fusedsl.schedule.cpu.work import (
+    MERGED_BINS,
+    PADDING_BYTES,
+    PARALLEL_TASKS,
+    TURNED_LINE_BYTES,
+    Work,
+    divide_work,
+    wanted_tasks,
+)
 from fusedsl.schedule.loops.nest import LOADS, Body, Nest
 from fusedsl.support.lazy import cached_property
 from fusedsl.support.rounding import ceil_div, round_up
@@ -32,7 +40,7 @@ CACHED_ROW_BYTES = 256 << 10
 
 
 class Phase(NamedTuple):
-    role: Literal["rows", "chunks", "merge", "columns", "turn"]
+    role: Literal["rows", "chunks", "merge", "columns", "turn", "bins"]
     sweep: int = 0
 
     @property
@@ -43,7 +51,7 @@ class Phase(NamedTuple):
 class Array(NamedTuple):
     """One array in scratch memory, which belongs to value `at`."""
 
-    role: Literal["total", "result", "saved", "column_block", "column_total"]
+    role: Literal["total", "result", "saved", "column_block", "column_total", "bins"]
     at: int
     field: int
     dtype: str
@@ -176,6 +184,9 @@ class Program:
 
     @cached_property
     def phases(self) -> tuple[Phase, ...]:
+        return self._loop_phases() + (Phase("bins"),) * bool(self.body.scatters)
+
+    def _loop_phases(self) -> tuple[Phase, ...]:
         if isinstance(self.schedule, TransposeSchedule):
             return (Phase("turn"),)
         if not self.schedule.split:
@@ -190,11 +201,11 @@ class Program:
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
         body, schedule = self.body, self.schedule
+        arrays = [Array("bins", at, 0, body.values[at].dtype) for at in body.scatters]
         if isinstance(schedule, TransposeSchedule):
-            return tuple(
-                Array("saved", at, 0, body.values[at].dtype) for at in self.passes.sweeps[0].restores
-            )
-        arrays = [Array("saved", at, 0, body.values[at].dtype) for at in self.passes.saved]
+            turned = self.passes.sweeps[0].restores
+            return (*arrays, *(Array("saved", at, 0, body.values[at].dtype) for at in turned))
+        arrays += (Array("saved", at, 0, body.values[at].dtype) for at in self.passes.saved)
         for at in body.column_sums:
             arrays.append(Array("column_block", at, 0, body.values[at].dtype))
             arrays += (Array("column_total", at, *field) for field in enumerate(total_dtypes(body, at)))
@@ -205,7 +216,9 @@ class Program:
         return tuple(arrays)
 
     def is_shared(self, array: Array) -> bool:
-        return array.role == "column_total" or (self.loops.split and array.role in ("total", "result"))
+        return array.role in ("column_total", "bins") or (
+            self.loops.split and array.role in ("total", "result")
+        )
 
 
 class Binding(NamedTuple):
@@ -225,7 +238,7 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget) -> Binding:
     layout, numbers = classify(nest)
     loops = schedule if isinstance(schedule, LoopSchedule) else LoopSchedule(schedule.vector_axis)
     axes = arrange_axes(body, layout.reduced, loops.vector_axis, loops.across)
-    work = divide_work(body, geometry, layout, schedule, axes, target)
+    work = divide_work(nest, layout, schedule, axes, target)
     whole = not loops.split and not loops.tiled
     one_block = whole and profile(body).blocked and work.steps <= work.block
     unit_bytes = geometry.row_length * (work.tile if loops.tiled else 1) * profile(body).itemsize
@@ -266,6 +279,9 @@ def _counts_up(nest: Nest, axes: Axes, at: int) -> bool:
 
 
 def _entries(program: Program, work: Work, array: Array) -> int:
+    if array.role == "bins":
+        copies = work.tasks * work.replicas
+        return copies * work.bin_pitch + PADDING_BYTES if copies > 1 else 0
     if isinstance(program.schedule, TransposeSchedule):
         return work.steps * program.turned_pitch
     return {
@@ -278,6 +294,8 @@ def _entries(program: Program, work: Work, array: Array) -> int:
 
 
 def _tasks(work: Work, phase: Phase) -> int:
+    if phase.role == "bins":
+        return ceil_div(work.bins, MERGED_BINS) if work.tasks > 1 or work.replicas > 1 else 1
     if phase.role == "merge":
         return ceil_div(work.units // work.chunks, work.merged_per_task)
     return 1 if phase.role == "columns" else work.tasks

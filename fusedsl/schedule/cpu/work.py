@@ -16,7 +16,7 @@ from fusedsl.schedule.cpu.costs import TILE_STEPS, crosses_lines, profile, regis
 from fusedsl.schedule.cpu.layout import Layout
 from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
-from fusedsl.schedule.loops.nest import Body, Geometry
+from fusedsl.schedule.loops.nest import Body, Geometry, Nest
 from fusedsl.support.rounding import ceil_div, clamp, round_up
 
 # Additions that one lane makes before its sum joins the total. NumPy makes 16 and then adds in pairs.
@@ -42,6 +42,14 @@ TURNED_LINE_BYTES = 2 << 10
 # Each task keeps a partial sum of every column.
 COLUMN_SUM_TASKS = 16
 COLUMN_SUM_ROWS = 32
+# Each task of a scatter clears and merges its own copy of the bins, which must be small beside its work.
+SCATTER_TASKS = 16
+POINTS_PER_BIN = 2
+SCATTER_CYCLES = 3
+# With few bins, neighbouring lanes take different copies, or each would wait for the store before it.
+REPLICAS = 4
+MAX_REPLICATED_BINS = 1 << 10
+MERGED_BINS = 1 << 14
 # Whole vectors are written at the end of scratch arrays.
 PADDING_BYTES = 512
 
@@ -63,6 +71,10 @@ class Work(NamedTuple):
     slots: int = 0  # entries for one chunk in each array of totals
     spots: int = 0  # entries in each array that has one for every point of a unit
     merged_per_task: int = 1  # rows or tiles whose chunks one task merges
+    bins: int = 0
+    bin_pitch: int = 0  # entries from one copy of the bins to the next
+    replicas: int = 1  # copies for each task
+    replica_pitch: int = 0  # 0 if all lanes share one
 
 
 def even_size(count: int, most: int, multiple: int) -> int:
@@ -80,16 +92,29 @@ def wanted_tasks(body: Body, geometry: Geometry, target: CpuTarget) -> int:
     """How many tasks the work is worth, if it can be cut that finely."""
     traffic = sum(ITEMSIZE[buffer.dtype] for buffer in body.buffers)
     per_point = profile(body).instructions / register_lanes(body, target) + traffic / BYTES_PER_CYCLE
+    per_point += SCATTER_CYCLES * len(body.scatters)
     return clamp(int(prod(geometry.extents) * per_point / TASK_CYCLES), 1, MAX_TASKS)
 
 
-def divide_work(
-    body: Body, geometry: Geometry, layout: Layout, schedule: CpuSchedule, axes: Axes, target: CpuTarget
+def divide_work(nest: Nest, layout: Layout, schedule: CpuSchedule, axes: Axes, target: CpuTarget) -> Work:
+    tasks, bins = wanted_tasks(*nest, target), nest.bins
+    if not bins:
+        return _divide(nest, layout, schedule, axes, target, tasks)
+    copies = max(prod(nest.geometry.extents) // (bins * POINTS_PER_BIN), 1)
+    work = _divide(nest, layout, schedule, axes, target, min(tasks, SCATTER_TASKS, copies))
+    pitch = round_up(bins, 16) + 16  # not a power of two, which would put all copies in the same cache sets
+    if bins <= MAX_REPLICATED_BINS and work.tasks * REPLICAS * 4 <= copies:
+        work = work._replace(replicas=REPLICAS, replica_pitch=pitch)
+    return work._replace(bins=bins, bin_pitch=pitch)
+
+
+def _divide(
+    nest: Nest, layout: Layout, schedule: CpuSchedule, axes: Axes, target: CpuTarget, tasks: int
 ) -> Work:
+    body, geometry = nest
     extents, lanes = geometry.extents, register_lanes(body, target)
     wide, extent = lanes * schedule.unroll, extents[axes.vector]
     itemsize = profile(body).itemsize
-    tasks = wanted_tasks(body, geometry, target)
     rows = prod(extents[axis] for axis in axes.outer)
 
     if isinstance(schedule, TransposeSchedule):

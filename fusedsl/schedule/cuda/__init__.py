@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from fusedsl.schedule.cuda.device import MAX_THREADS, WARP, DeviceProperties
 from fusedsl.schedule.cuda.pointwise import (
     choose_pointwise,
+    choose_scatter,
     choose_transpose,
     pointwise_alternatives,
     pointwise_refusal,
@@ -35,6 +36,8 @@ MAX_TEAM = 16 * MAX_THREADS
 def choose(nest: Nest, device: DeviceProperties) -> CudaSchedule:
     if any(nest.geometry.reduced):
         return choose_short_rows(nest, device) or RowScheduler(nest, device).choose()
+    if nest.body.scatters:
+        return choose_scatter(nest)
     special = (
         choose_transpose(nest, device) or choose_short_rows(nest, device) or choose_stencil(nest, device)
     )
@@ -55,7 +58,7 @@ def candidates(nest: Nest, device: DeviceProperties) -> list[CudaSchedule]:
         scheduler = RowScheduler(nest, device)
         others += (general := scheduler.choose(), *scheduler.alternatives(general))
     else:
-        plain = choose_pointwise(nest, device)
+        plain = choose_scatter(nest) if nest.body.scatters else choose_pointwise(nest, device)
         others += pointwise_alternatives(plain) if plain == chosen else [plain]
     others += (ShortRowSchedule(128, 1), StencilSchedule(128, 128, 1, 4))
     legal = (other for other in others if other is not None and refusal(nest, other, device) is None)
@@ -71,6 +74,10 @@ def refusal(nest: Nest, schedule: object, device: DeviceProperties) -> str | Non
         return f"a {type(schedule).__name__} cannot run a {nest.body.kind} segment"
     if reason := _field_refusal(schedule):
         return reason
+    if nest.body.scatters and not (
+        isinstance(schedule, PointwiseSchedule) and schedule.flat and schedule.team == schedule.threads
+    ):
+        return "a scatter takes a flat PointwiseSchedule whose team is its block"
     match schedule:
         case RowSchedule():
             return row_refusal(nest, schedule, device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from fusedsl.graph.primitives import ITEMSIZE, REDUCTIONS, SCANS
+from fusedsl.graph.primitives import ITEMSIZE, REDUCTIONS, SCANS, SCATTERS
 from fusedsl.schedule.loops.nest import ADDRESSED, BODIES_REMEMBERED, Body, Store, ancestors
 
 
@@ -36,7 +36,7 @@ def plan_passes(body: Body, varying: frozenset[int]) -> Passes:
     for at, value in enumerate(values):
         moves = value.op in ADDRESSED and value.attr in varying
         follows = value.op not in REDUCTIONS and not at_points.isdisjoint(value.args)
-        if moves or follows or value.op in SCANS or value.op == "column_sum":
+        if moves or follows or value.op in SCANS or value.op in SCATTERS or value.op == "column_sum":
             at_points.add(at)
     row_values = frozenset(range(len(values))) - at_points
 

@@ -27,6 +27,8 @@ MAX_BYTES_IN_FLIGHT = 160  # more would cost occupancy
 MAX_STEPS = 4
 MAX_UNROLLED_COST = 512  # instructions in a thread's tile; beyond this, arithmetic hides the loads
 MIN_ROW_FILL = 0.75  # the share of a team's tiles that rows must fill, or the nest is walked flat
+SCATTER_THREADS = 512
+MAX_SCATTERED = 4  # elements in a thread's tile
 MAX_TRANSPOSED_VECTOR = 8  # at which a block's threads take one vector each
 MIN_TRANSPOSED_EXTENT = 16  # a shorter axis would leave most of each tile empty
 
@@ -71,6 +73,13 @@ def choose_pointwise(nest: Nest, device: DeviceProperties) -> PointwiseSchedule:
             return PointwiseSchedule(THREADS, team, vector, taken, flat=False, skew=skew)
     vector = best_vector(nest, bulk, across + along, tail_allowed=False)
     return PointwiseSchedule(THREADS, THREADS, vector, steps, flat=True)
+
+
+def choose_scatter(nest: Nest) -> PointwiseSchedule:
+    """Large blocks, for each may have a copy of the bins to clear and to merge."""
+    vector = best_vector(nest, bulk_traffic(nest), pointwise_axes(nest, flat=True)[1], tail_allowed=True)
+    vector = min(vector, MAX_SCATTERED)
+    return PointwiseSchedule(SCATTER_THREADS, SCATTER_THREADS, vector, MAX_SCATTERED // vector, flat=True)
 
 
 def pointwise_alternatives(chosen: PointwiseSchedule) -> Iterator[PointwiseSchedule]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusedsl.graph.dtypes import INT32, name_of
 from fusedsl.graph.node import Graph, Node
-from fusedsl.graph.primitives import SCANS
+from fusedsl.graph.primitives import SCANS, SCATTERS
 from fusedsl.graph.symbolic import Shape, Size
 from fusedsl.schedule.fusion.segment import Member, Segment
 from fusedsl.schedule.loops.draft import Address
@@ -74,6 +74,11 @@ class _NestWriter:
 
     def _evaluate(self, node: Node, member: Member, part: int) -> Rule:
         at = tuple(counter(axes, self.facts) for axes in member.dims)
+        if node.op in SCATTERS:
+            bins, amount = (yield Request(node.args[0], at)), (yield Request(node.args[1], at))
+            self.lowering.visited[node] = None
+            count = self.draft.access(None, Affine(node.shape[0]))
+            return self.draft.emit(node.op, name_of(node.dtype), bins, amount, attr=count)
         if not member.folded:
             return (yield Request(node, at, None, part))
         operands = [(yield Request(node.args[0], at))]
@@ -93,7 +98,9 @@ class _NestWriter:
             index = tuple(counter(axes, self.facts) for axes in member.result_dims(node))
             for part in parts_of(node):
                 value = self.values[node, part] = self.lowering.run(self._evaluate(node, member, part))
-                if place := self.targets.get(node):
+                if (place := self.targets.get(node)) and node.op in SCATTERS:
+                    draft.store(place.memory, Affine(0), value, "bins")
+                elif place:
                     draft.store(place.memory, place.position(index, part), value, member.level)
         stored = (self.targets[node].memory for node in segment.members if node in self.targets)
         fresh = list(dict.fromkeys(memory for memory in stored if memory.slot is None))

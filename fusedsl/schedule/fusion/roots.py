@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import CUT, MOVES, REUSED, SOURCES, VIEWS, Node, Operation
-from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS
+from fusedsl.graph.primitives import ELEMENTWISE, FOLDS, REDUCTIONS, SCANS, SCATTERS
 from fusedsl.graph.program import Program
 from fusedsl.graph.symbolic import Shape, product
 from fusedsl.graph.views import is_whole
@@ -44,7 +44,7 @@ def cost_of(node: Node, of_operands: Iterable[int]) -> int:
 
 
 def loop_shape(node: Node) -> Shape:
-    return node.args[0].shape if node.op in REDUCTIONS else node.shape
+    return node.args[0].shape if node.op in REDUCTIONS or node.op in SCATTERS else node.shape
 
 
 class Roots:
@@ -110,7 +110,8 @@ class Roots:
         self.finishes_reduction: set[Node] = set()  # the same size as a reduction that it follows
         for node in self.live:
             operands = list(self.operands(node))
-            ends_loop = node in self.by_library or (node not in self.stored and self.has_loop(node))
+            folds = node.op in SCATTERS or self.has_loop(node)
+            ends_loop = node in self.by_library or (node not in self.stored and folds)
             self.depth[node] = max((self.depth[arg] for arg in operands), default=0) + ends_loop
             if ends_loop or not operands:
                 self.cost[node] = int(node.op != "constant")
@@ -171,7 +172,7 @@ class Roots:
             return False
         if any(use.stretch != self.stretch(node) or node.device not in (None, use.device) for use in uses):
             return True
-        if node.attr == CUT:
+        if node.attr == CUT or node.op in SCATTERS:
             return True
         if self.has_loop(node):
             return not (feeds_only_reductions and self._unrolls(node, uses))
@@ -181,7 +182,10 @@ class Roots:
         if node.attr == REUSED:
             repeats = max(math.prod(use.shape) for use in uses) // self.size[node]
             extra = self.cost[node] - 2  # beyond a load and this copy
-            if extra * (repeats - 1) > RECOMPUTE_BUDGET and extra * repeats * self.size[node] > MIN_REUSED_COST:
+            if (
+                extra * (repeats - 1) > RECOMPUTE_BUDGET
+                and extra * repeats * self.size[node] > MIN_REUSED_COST
+            ):
                 return True
         times = sum(use.share for use in uses) if node.op in ELEMENTWISE else len(uses)
         return (times - 1) * self.cost[node] > RECOMPUTE_BUDGET

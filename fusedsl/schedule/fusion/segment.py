@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Node
-from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.graph.primitives import REDUCTIONS, SCANS, SCATTERS
 from fusedsl.graph.symbolic import Shape, Size, product
 from fusedsl.schedule.loops.indices import Axis, Index, as_counter, leaves, pair_up
 from fusedsl.schedule.loops.nest import MAX_ROW_WITH_COLUMN_SUMS, Level
@@ -82,6 +82,8 @@ class Segment:
         """Take the candidate in, or say why not. `like` is a member whose loops have its shape."""
         if len(self.members) >= MAX_MEMBERS:
             return Reason(f"a segment computes at most {MAX_MEMBERS} results")
+        if reason := self._scatter_obstacle(candidate):
+            return reason
         sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
         runs = self._alignment(candidate)
         if runs is None:
@@ -101,6 +103,18 @@ class Segment:
                 return outcome
             level = outcome
         self.members[candidate.node] = Member(dims, candidate.folded, level, passes)
+        return None
+
+    def _scatter_obstacle(self, candidate: Candidate) -> Reason | None:
+        node, scatters = candidate.node, [member for member in self.members if member.op in SCATTERS]
+        if any(source in scatters for source, _ in candidate.reads):
+            return Reason("it needs the whole of a scatter")
+        if (scatters and candidate.folded) or (node.op in SCATTERS and self.reduced):
+            return Reason("a scatter shares no loops with a reduction or a scan")
+        if node.op in SCATTERS and scatters and not self.facts.same_shape(node.shape, scatters[0].shape):
+            return Reason(
+                "it scatters into {} bins, and the segment before into {}", (node.shape, scatters[0].shape)
+            )
         return None
 
     def _alignment(self, candidate: Candidate) -> Runs | None:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from fusedsl.graph.node import CUT, Node, Operation
-from fusedsl.graph.primitives import SCANS
+from fusedsl.graph.primitives import SCANS, SCATTERS
 from fusedsl.schedule.fusion.roots import Roots, loop_shape
 from fusedsl.schedule.fusion.segment import Candidate, Reason, Segment
 from fusedsl.schedule.loops.indices import Axis, Index, counter
@@ -46,7 +46,8 @@ class Segmenter:
     def candidate(self, node: Node) -> Candidate:
         """Lower `node` in loops of its own, to see what it reads."""
         folded = node.attr if self.roots.has_loop(node) else ()
-        shape = loop_shape(node) if folded else node.shape
+        has_own_loops = bool(folded) or node.op in SCATTERS
+        shape = loop_shape(node) if has_own_loops else node.shape
         dims = [
             []
             if self.facts.can_assume_equal(n, 1)
@@ -63,8 +64,8 @@ class Segmenter:
             return lowering.draft.emit("load", "int64", attr=request)
 
         def evaluate(at: Index) -> Rule:
-            for part in parts_of(node):
-                value = yield Request(node.args[0] if folded else node, at, None, part)
+            for each, part in itertools.product(node.args if has_own_loops else [node], parts_of(node)):
+                value = yield Request(each, at, None, part)
             return value
 
         while True:

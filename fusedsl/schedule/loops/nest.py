@@ -13,7 +13,7 @@ from itertools import compress
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from fusedsl.graph.primitives import REDUCTIONS, SCANS
+from fusedsl.graph.primitives import REDUCTIONS, SCANS, SCATTERS
 from fusedsl.support.lazy import cached_property
 from fusedsl.support.walks import reachable
 
@@ -21,7 +21,7 @@ LOADS = ("load", "load_if", "gather")
 ADDRESSED = (*LOADS, "index")  # their `attr` is an access
 
 BODIES_REMEMBERED = 512  # by each cache of what a back end works out from a body
-Level = Literal["point", "row", "column", "flag"]
+Level = Literal["point", "row", "column", "flag", "bins"]
 Kind = Literal["pointwise", "reduction", "normalization", "scan"]
 
 
@@ -29,7 +29,7 @@ Kind = Literal["pointwise", "reduction", "normalization", "scan"]
 class Value:
     """One step of a body. `args` are the positions of earlier values.
 
-    Beside the primitives (elementwise, reductions and scans), `op` is one of:
+    Beside the primitives (elementwise, reductions, scans and scatters), `op` is one of:
 
     constant    `attr` is the number, as `repr` writes it, so that -0.0 and NaN compare by text
     scalar      run-time parameter number `attr`
@@ -41,7 +41,8 @@ class Value:
 
     A reduction's result is the same at every point of its row, and later values may use it, other
     reductions too. Only column stores depend on a column_sum. A body with scans has no reduction,
-    and no scan depends on another.
+    and no scan depends on another. A body with scatters has neither. They all have one number of bins,
+    which is the offset of access `attr`, and only their stores depend on them.
     """
 
     op: str
@@ -69,7 +70,8 @@ class Store(NamedTuple):
 
     A row's value and access do not vary along reduced axes, nor a column's along kept ones, but
     through the reductions that they use. A flag store writes the int32 1 to a fixed place if its
-    bool value holds at any point, and otherwise writes nothing.
+    bool value holds at any point, and otherwise writes nothing. A store of bins writes all those
+    of a scatter, which are the whole of its buffer.
 
     A buffer that is both loaded and stored is updated in place. All its loads then use the access
     of its one point store, so a point must be stored after its last load, and only once.
@@ -118,6 +120,10 @@ class Body:
     @cached_property
     def scans(self) -> tuple[int, ...]:
         return tuple(at for at, value in enumerate(self.values) if value.op in SCANS)
+
+    @cached_property
+    def scatters(self) -> tuple[int, ...]:
+        return tuple(at for at, value in enumerate(self.values) if value.op in SCATTERS)
 
     @cached_property
     def column_sums(self) -> tuple[int, ...]:
@@ -196,6 +202,12 @@ class Geometry(NamedTuple):
 class Nest(NamedTuple):
     body: Body
     geometry: Geometry
+
+    @property
+    def bins(self) -> int:
+        """Of each scatter, or 0 if there is none."""
+        scatters = self.body.scatters
+        return self.geometry.accesses[self.body.values[scatters[0]].attr].offset if scatters else 0
 
 
 # Column sums join a nest only beside row reductions over rows of at most this many elements.

@@ -15,11 +15,13 @@ from fusedsl.tracing.rules import (  # noqa: F401
     creation,
     differences,
     draws,
+    histograms,
     indexing,
     joining,
     library,
     products,
     reductions,
+    scatters,
     searching,
     shapes,
     sorting,
@@ -70,7 +72,7 @@ def rule_for(function: Any) -> Rule | None:
         "reduce": reductions.ufunc_reduce,
         "accumulate": reductions.ufunc_accumulate,
         "outer": ufuncs.ufunc_outer,
-        "at": library.ufunc_at,
+        "at": scatters.ufunc_at,
     }
     method = methods_by_name.get(function.__name__)
     return functools.partial(method, ufunc) if ufunc and method else None

@@ -1,4 +1,4 @@
-"""Writing by index: slices as updates, and masks and single places as `where`."""
+"""Writing by index: slices as updates, masks and single places as `where`, and the rest as scatters."""
 
 from __future__ import annotations
 
@@ -12,20 +12,31 @@ import numpy as np
 from fusedsl.graph.dtypes import BOOL, FLOAT64, DType, is_float
 from fusedsl.graph.terms import Term
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import as_array, can_write, fresh, read, require_writeable, term_of, write
+from fusedsl.tracing.arrays import (
+    as_array,
+    can_write,
+    current,
+    fresh,
+    read,
+    require_writeable,
+    term_of,
+    write,
+)
 from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.rules import creation, library
+from fusedsl.tracing.rules import creation, library, scatters
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.indexing import (
     array_axes,
     basic_view,
+    gather,
     in_bounds,
     is_mask,
     key_entries,
     require_fit,
+    with_positions,
 )
-from fusedsl.tracing.rules.table import along_axis, axis_of, rule, sample
+from fusedsl.tracing.rules.table import along_axis, axis_of, is_known, known_values, rule, sample
 from fusedsl.tracing.session import NotFusable
 
 
@@ -88,10 +99,27 @@ def setitem(array: Any, key: Any, value: Any) -> None:
         stays_in_place = not any(is_number(entry) for entry in entries)
         if value_rank <= (trailing if stays_in_place else 0):
             return _write_where(view, arrays[0][(..., *[None] * trailing)], _stored(value, view.dtype))
+        if value_rank == trailing + 1 and stays_in_place and not axes[0] and view.size != 0:
+            return _fill_in_turn(view, arrays[0], fresh(_stored(value, view.dtype)))
+        if is_known(arrays[0]):
+            return setitem(array, with_positions(key, known_values(arrays[0])), value)
     elif _is_one_per_row(view, entries) and value_rank <= 1:
         column = fresh(_stored(value, view.dtype).stretched(view._shape[:1]))[:, None]
         return _write_where(view, _hits(view, 1, arrays[1][:, None]), read(column))
-    return library.mutate(operator.setitem, array, key, value)
+    return scatters.assign(array, key, value, _stored(value, view.dtype))
+
+
+def _fill_in_turn(view: Any, mask: Any, values: Any) -> None:
+    """The chosen places, in C order, take one row of `values` each."""
+    count, trailing = values.shape[0], view.ndim - mask.ndim
+    if count == 0 or current().executor.deferrer:
+        return library.mutate(operator.setitem, view, mask, values)
+    if count != 1:
+        turns = np.cumsum(mask)
+        mismatch = "shape mismatch: the mask does not choose as many places as there are values"
+        turns = fresh(read(turns).checked(read(turns[-1] != count), ValueError, mismatch))
+        values = gather(values, [read(np.clip(turns - 1, 0, count - 1).reshape(mask.shape))])
+    return _write_where(view, mask[(..., *[None] * trailing)], read(values))
 
 
 def _is_one_per_row(view: Any, entries: Sequence[Any]) -> bool:
@@ -111,7 +139,10 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     axis = axis_of(axis, arr.ndim)
     one_per_line = (*arr.shape[:axis], 1, *arr.shape[axis + 1 :])
     if indices.shape != one_per_line or arr.size == 0:
-        return library.mutate(np.put_along_axis, arr, indices, values, axis)
+        if indices.ndim != arr.ndim:
+            raise ValueError("`indices` and `arr` must have the same number of dimensions")
+        lines = (along_axis(positions(extent), at, arr.ndim) for at, extent in enumerate(arr.shape))
+        return setitem(arr, tuple(indices if at == axis else line for at, line in enumerate(lines)), values)
     term = _stored(values, arr.dtype).stretched(indices._shape)
     return _write_where(arr, _hits(arr, axis, indices), term)
 

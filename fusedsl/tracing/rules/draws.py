@@ -139,4 +139,6 @@ def integers(words: Words, dtype: DType, low: Any, high: Any, endpoint: Any) -> 
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     result = _unless(low < least, f"low is out of bounds for {dtype}", (offset + first).astype(dtype))
     result = _unless(high > most + (not endpoint), f"high is out of bounds for {dtype}", result)
-    return _unless(high < low, "low > high", result) if endpoint else _unless(high <= low, "low >= high", result)
+    return (
+        _unless(high < low, "low > high", result) if endpoint else _unless(high <= low, "low >= high", result)
+    )

@@ -159,10 +159,18 @@ def require_fit(mask: Any, extents: Sequence[Any]) -> None:
             )
 
 
-def _with_positions(items: Sequence[Any], mask: Any) -> tuple[Any, ...]:
+def with_positions(key: Any, mask: Any) -> tuple[Any, ...]:
     """The key with integer arrays in place of its one mask."""
+    items = key if isinstance(key, tuple) else (key,)
     at = next(at for at, item in enumerate(items) if is_mask(_entry(item)))
     return (*items[:at], *mask.nonzero(), *items[at + 1 :])
+
+
+def stays_in_place(key: Any) -> bool:
+    """Whether nothing comes between a key's arrays and integers. If not, NumPy puts their axes first."""
+    items = enumerate(key if isinstance(key, tuple) else (key,))
+    advanced = [at for at, item in items if item is not None and item is not ... and type(item) is not slice]
+    return not advanced or advanced[-1] - advanced[0] < len(advanced)
 
 
 @rule(operator.getitem)
@@ -178,7 +186,7 @@ def getitem(array: Any, key: Any) -> Any:
         if is_mask(entry):
             require_fit(entry, view.shape[axis:])
             if len(arrays) == 1 and is_known(entry):
-                return getitem(array, _with_positions(items, known_values(entry)))
+                return getitem(array, with_positions(key, known_values(entry)))
             raise NotFusable("the length of a boolean selection depends on the data")
     if (
         any(entry._is_scalar for entry in arrays)
@@ -190,14 +198,8 @@ def getitem(array: Any, key: Any) -> Any:
         raise NotFusable("versions of NumPy differ on checking the indices of an empty result")
     indices = [in_bounds(entry, view.shape[axis]) for entry, axis in zip(arrays, axes, strict=True)]
     result = gather(np.moveaxis(view, axes, range(len(axes))), indices)
-    # The gathered axes stay in place if nothing comes between the arrays and integers of the key.
-    advanced = [
-        at
-        for at, item in enumerate(items)
-        if item is not None and item is not ... and type(item) is not slice
-    ]
     rank = result.ndim - (view.ndim - len(arrays))
-    if advanced[-1] - advanced[0] >= len(advanced) or not axes[0]:
+    if not stays_in_place(key) or not axes[0]:
         return result
     return fresh(read(np.moveaxis(result, range(rank), range(axes[0], axes[0] + rank))))
 

@@ -191,7 +191,3 @@ def _on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return changed
-
-
-def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, *values: Any) -> None:
-    mutate(ufunc.at, a, indices, *values)

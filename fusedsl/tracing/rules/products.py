@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.dtypes import DType, widened
-from fusedsl.graph.views import Coordinate, along
+from fusedsl.graph.dtypes import DType
 from fusedsl.tracing.arrays import as_array, current, fresh, read
-from fusedsl.tracing.numbers import as_size, force, is_number, peek, stand_in
-from fusedsl.tracing.rules.library import library_result
+from fusedsl.tracing.numbers import force, is_number, peek
 from fusedsl.tracing.rules.contractions import Contraction
+from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, library_rule, rule, sample
 from fusedsl.tracing.session import NotFusable
 
@@ -26,7 +25,9 @@ def _require_match(name: str, a: Any, b: Any, axis_of_b: int) -> None:
         raise ValueError(f"{name}: shapes {shapes[0]} and {shapes[1]} are not aligned")
 
 
-def _contraction(arrays: Sequence[Any], inputs: Sequence[Sequence[Any]], output: Any, dtype: DType) -> Contraction:
+def _contraction(
+    arrays: Sequence[Any], inputs: Sequence[Sequence[Any]], output: Any, dtype: DType
+) -> Contraction:
     extents: dict[Any, Any] = {}
     for labels, array in zip(inputs, arrays, strict=True):
         own: dict[Any, Any] = {}
@@ -161,7 +162,9 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
 
 
 @rule(np.cov)
-def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+def cov(
+    m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None, *, dtype: Any = None
+) -> Any:
     parts = [as_array(each) for each in (m, y) if each is not None]
     kind = fusable(np.result_type(*(each.dtype for each in parts), float) if dtype is None else dtype)
     if any(each.ndim not in (1, 2) or each.size == 0 for each in parts) or kind.kind not in "fc":

@@ -21,7 +21,6 @@ from fusedsl.tracing.rules.table import (
     axes_of,
     axis_of,
     fusable,
-    fusable,
     integer,
     is_contiguous,
     listed,
@@ -275,7 +274,9 @@ def view(array: Any, dtype: Any = None) -> Any:
         raise NotFusable("it asks for a subclass")
     kind, own = fusable(dtype), array._stored_dtype
     if kind.itemsize != own.itemsize or "c" in (kind.kind, own.kind) or not own.isnative:
-        raise NotFusable("it reads memory as a type of another size, as complex numbers or with bytes swapped")
+        raise NotFusable(
+            "it reads memory as a type of another size, as complex numbers or with bytes swapped"
+        )
     result = extended(array, array._steps, ViewStep("bits", 0, array._shape, kind), array._order)
     return result[()] if array._is_scalar else result
 

@@ -137,7 +137,9 @@ def _digamma(x: Term) -> Term:
     near = gap / y * polynomial("digamma", is_far.where(0, log))
     far = log - (polynomial("digamma_far", inverse * inverse) * inverse + 0.5) * inverse
     direct = is_far.where(far, near)
-    cotangent = (0.5 - turn) * (turn + 0.5) * polynomial("cotangent", turn * turn) / x.equals(0).where(x, turn)
+    cotangent = (
+        (0.5 - turn) * (turn + 0.5) * polynomial("cotangent", turn * turn) / x.equals(0).where(x, turn)
+    )
     return (turn.equals(0) & (x < 0)).where(math.nan, reflects.where(direct - cotangent, direct))
 
 
@@ -186,7 +188,9 @@ def _finite_peak(x: Any, axis: Any) -> Any:
     return np.where(np.isfinite(peak), peak, 0)
 
 
-def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False) -> Any:
+def logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
+) -> Any:
     weights = [] if b is None else [b if is_number(b) else as_array(b)]
     x, dtype = _real_array(a, *weights)
     if weights or return_sign:
@@ -230,4 +234,8 @@ def name_in_scipy(function: Any) -> str | None:
     """SciPy is never imported here: a function of its own can turn up only if it was."""
     name = getattr(function, "__name__", None)
     is_covered = name in UFUNCS or name in FUNCTIONS
-    return name if is_covered and getattr(sys.modules.get("scipy.special"), str(name), None) is function else None
+    return (
+        name
+        if is_covered and getattr(sys.modules.get("scipy.special"), str(name), None) is function
+        else None
+    )

@@ -14,7 +14,9 @@ from fusedsl.tracing.rules import ufuncs
 
 # test_special.py has the functions of SciPy's that are looser than 4 ULP, or where SciPy itself is.
 FROM_SCIPY = ("erf", "erfc", "expit", "logit", "xlogy", "xlog1py", "log_expit", "entr")
-UFUNCS = [getattr(np, n, None) for n in sorted(ufuncs.NAMES)] + [getattr(scipy.special, n) for n in FROM_SCIPY]
+UFUNCS = [getattr(np, n, None) for n in sorted(ufuncs.NAMES)] + [
+    getattr(scipy.special, n) for n in FROM_SCIPY
+]
 UFUNCS = [ufunc for ufunc in UFUNCS if ufunc is not None]
 ROUNDED_ONCE = (np.add, np.subtract, np.multiply, np.divide, np.sqrt, np.square, np.reciprocal, np.divmod)
 EXACT = (*ROUNDED_ONCE, np.floor_divide, np.remainder, np.fmod, np.nextafter, np.spacing, np.ldexp)

@@ -3,7 +3,16 @@
 import math
 from fractions import Fraction
 
-from fusedsl.codegen.cpu.elementary.vectors import SINGLE, Real, fma, from_libm, libm_where, polynomial, rarely, where
+from fusedsl.codegen.cpu.elementary.vectors import (
+    SINGLE,
+    Real,
+    fma,
+    from_libm,
+    libm_where,
+    polynomial,
+    rarely,
+    where,
+)
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 LOG2_E = float(1 / LN2)

@@ -11,6 +11,7 @@ if not TYPE_CHECKING and os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("",
     from fusedsl.codegen.cuda.simulator import *  # noqa: F403
 else:
     from fusedsl.codegen.cuda.primitives.arithmetic import *  # noqa: F403
+    from fusedsl.codegen.cuda.primitives.atomics import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.blocks import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.halves import *  # noqa: F403
     from fusedsl.codegen.cuda.primitives.loops import *  # noqa: F403
