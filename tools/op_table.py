@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from fusedsl.tracing import methods
-from fusedsl.tracing.rules import real_math, reductions, ufuncs
+from fusedsl.tracing.rules import reductions, scatters, special, ufuncs
 from fusedsl.tracing.rules.differences import MAX_TAPS
 from fusedsl.tracing.rules.joining import MAX_PIECES
-from fusedsl.tracing.rules.table import LIBRARY_FUNCTIONS, RULES
+from fusedsl.tracing.rules.sorting import MAX_SORTED
+from fusedsl.tracing.rules.table import LIBRARY_FUNCTIONS, RULES, STEERED_RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 
@@ -33,6 +34,8 @@ HEADINGS = {
     "joining": "Joining, splitting and repeating",
     "indexing": "Gathers",
     "assignment": "Assignment",
+    "histograms": "Histograms",
+    "sorting": "Short sorts",
 }
 
 TEMPLATE = """\
@@ -57,14 +60,13 @@ They take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and so does `.out
 
 {ufuncs}
 
-From `scipy.special`, for real numbers: {scipy}.
-
 These break the graph on complex numbers: {not_complex}.
 
 | Method | Fused for |
 |---|---|
 | `.reduce` | {reducing}; the bitwise ones on booleans only |
 | `.accumulate` | {accumulating} |
+| `.at` | {at} |
 
 ## Functions
 
@@ -80,23 +82,29 @@ Array methods and properties follow the functions of the same name: {methods}.
 |---|---|
 | Slices, integers, `None` and `...`, read or assigned | Fused; a read is a view |
 | `x[indices]`, `x[i, j]`, `x[np.argmax(y)]` | Fused; a bad index raises `IndexError` and reads nothing outside the array |
-| `x[mask] = scalar`, `x[mask] = f(y[mask])`, `x[mask].sum()` | Fused |
-| `x[np.arange(n), columns] = values`, `x[np.argmax(y)] = value` | Fused |
-| Other assignments through index arrays, and `ufunc.at` | Library call |
+| `x[mask] = scalar`, `x[mask] = values`, `x[mask] = f(y[mask])` | Fused, also where the mask picks rows or columns |
+| `x[mask].sum()`, `points[labels == k].mean(0)`, `x[:, mask].max(1)` | Fused |
+| `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data |
 | `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
+
+## scipy.special
+
+For real numbers: {scipy}.
 
 ## Library calls
 
 {library}
 
-`dot`, `inner` and `matmul` of two vectors fuse.
-
 ## Uses that do not fuse
 
 | Function | Use | Way |
 |---|---|---|
-| `einsum` | No one operand, nor the result, has every axis, as in `"ij,jk->ik"` | Library call |
+| `matmul`, `dot`, `inner`, `tensordot`, `einsum`, `cov`, `corrcoef` | No thin side | Library call |
+| `sort`, `median` | More than {sorted} elements along the axis, or a stable sort of floats | Library call |
+| `partition` | More than {sorted} elements along the axis | Graph break |
+| `bincount` | Its length depends on the data | Kernels, with a graph break for the length |
+| `allclose`, `array_equal` | They return a Python `bool` | One kernel, then a graph break |
 | `convolve`, `correlate` | A second argument of more than {taps} elements, or longer than the first | Library call |
 | `concatenate`, `stack` | More than {pieces} arrays | Graph break |
 | `pad` | Modes other than constant, edge, wrap, reflect and symmetric | Graph break |
@@ -105,7 +113,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `insert`, `delete` | More than one place | Graph break |
 | `linalg.norm` | Matrix norms that need singular values | Graph break |
 | `prod`, `min`, `max`, `argmin`, `argmax`, `cumprod`, `clip` | Complex numbers | Graph break |
-| `view` | Another dtype | Graph break |
+| `view` | A dtype of another size | Graph break |
 | Functions that are no ufuncs | An `out=` of another type or shape than the result | Graph break |
 
 ## Where single operations differ from NumPy
@@ -145,17 +153,19 @@ def module_of(rule: Any) -> str:
 
 def render() -> str:
     groups: dict[str, list[str]] = defaultdict(list)
-    for function, rule in RULES.items():
+    for function, rule in (RULES | STEERED_RULES).items():
         groups["library" if function in LIBRARY_FUNCTIONS else module_of(rule)] += public_names(function)
     for module, names in SINCE_NUMPY_2_1.items():
         groups[module] += names
-    if unlisted := set(groups) - {*HEADINGS, "library"}:
+    if unlisted := set(groups) - {*HEADINGS, "library", "draws"}:
         raise LookupError(f"no heading for the rules in {sorted(unlisted)}")
-    in_numpy = ufuncs.NAMES - set(real_math.SCIPY_NAMES)
+    in_numpy = ufuncs.NAMES
     takes_complex = {name for name in in_numpy if any(t[0] == "D" for t in getattr(np, name).types)}
     return TEMPLATE.format(
         ufuncs=paragraph(in_numpy),
-        scipy=listing(real_math.SCIPY_NAMES),
+        scipy=listing("digamma" if name == "psi" else name for name in (*special.UFUNCS, *special.FUNCTIONS)),
+        at=listing(ufunc.__name__ for ufunc in scatters.AT_UFUNCS),
+        sorted=MAX_SORTED,
         not_complex=listing(takes_complex - ufuncs.COMPLEX_NAMES),
         reducing=listing(ufunc.__name__ for ufunc in reductions.REDUCING_UFUNCS),
         accumulating=listing(ufunc.__name__ for ufunc in reductions.ACCUMULATING_UFUNCS),

@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from fusedsl.tracing.cut import cut
+from fusedsl.tracing.rules.special import name_in_scipy
 
 NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
 _VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_)
@@ -129,7 +130,7 @@ def is_constant(value: Any) -> bool:
         return value in _PURE_BUILTINS
     if module.partition(".")[0] == "numpy":
         return not module.startswith(("numpy.random", "numpy.testing")) and not name.startswith(_IMPURE_NUMPY)
-    return module in _PURE_MODULES or value is cut
+    return module in _PURE_MODULES or value is cut or name_in_scipy(value) is not None
 
 
 def is_library(module: Any) -> bool:

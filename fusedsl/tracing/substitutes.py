@@ -6,7 +6,7 @@ import cmath
 import functools
 import math
 from collections.abc import Callable
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from fusedsl.tracing import purity
 from fusedsl.tracing.lists import LongList, is_long_list
 from fusedsl.tracing.numbers import SymbolicNumber, is_number, lifted, peek
 from fusedsl.tracing.proxy import is_proxy, length
+from fusedsl.tracing.rules.special import name_in_scipy
 from fusedsl.tracing.session import active
 
 _CREATORS = "zeros ones empty full arange linspace eye identity tri indices"
@@ -121,6 +122,8 @@ _CALLED_TYPES: dict[Any, Callable[..., Any]] = {
 def for_constant(value: Any) -> Any:
     if value is np.r_ or value is np.c_:
         return _Joiner(value)
+    if type(value) is FunctionType and name_in_scipy(value):
+        return _traced(value, converts=True)
     return FUNCTIONS.get(value, value) if callable(value) else value
 
 

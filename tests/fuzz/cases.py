@@ -9,7 +9,7 @@ from tracing.rules.samples import awkward
 
 import fusedsl
 
-NAMES = {"np": np, "special": scipy.special, "cut": fusedsl.cut}
+NAMES = {"np": np, "special": scipy.special, "cut": fusedsl.cut, "default_rng": fusedsl.random.default_rng}
 ARRAYS = ("x", "y", "z")
 SCALARS = ("n", "r", "k")  # an int, a float and a NumPy scalar
 LAYOUTS = ("C", "F", "offset", "padded", "spaced", "reversed", "rolled", "broadcast")

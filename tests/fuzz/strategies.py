@@ -28,6 +28,7 @@ _ELEMENTARY = r"exp|log(?!ic)|sin|cos|tan|arc|erf|hypot|cbrt|deg|rad|xlog"
 _UFUNC_FAMILIES = {
     "logaddexp|logit|xlog": "cancelling",
     "power": "power",
+    "ndtr|erfinv|gammaln|psi|i0|entr": "special",
     f"^({_ELEMENTARY})": "near",
     "^f?(max|min)": "zeros",
     "multiply|^divide|square|reciprocal|absolute|sqrt|^sign$": "near if complex",
@@ -35,9 +36,8 @@ _UFUNC_FAMILIES = {
 
 
 def _ufunc_lines():
-    for name in sorted(
-        {*ufuncs.NAMES, *special.UFUNCS} - {"copysign", "signbit"}
-    ):  # a NaN's sign is not fixed
+    names = {*ufuncs.NAMES, *special.UFUNCS} - {"copysign", "signbit"}  # a NaN's sign is not fixed
+    for name in sorted(names):
         home, prefix = (scipy.special, "special") if name in special.UFUNCS else (np, "np")
         if type(ufunc := getattr(home, name, None)) is np.ufunc:
             family = next((each for names, each in _UFUNC_FAMILIES.items() if re.search(names, name)), None)
@@ -131,6 +131,14 @@ class Blanks(dict):
         other = self._fitting(["0", "0"])
         return f"({self.name} > {'n' if other == self.name else other})"
 
+    def _rows(self):
+        return f"({self.name} > 0).any(tuple(range(1, {self.rank})))"
+
+    def _lines(self):
+        """A mask along one axis."""
+        others = tuple(axis for axis in range(self.rank) if axis != int(self["axis"]) % self.rank)
+        return f"({self.name} > n).any({others})"
+
     def _index(self):
         # Without the remainder, some are out of bounds.
         name, limit = (
@@ -220,7 +228,7 @@ def _statement(pick, scope, arrays, max_size):
 
 def _may_be_huge(template, arrays, max_size):
     """In another call, a small slice of an array may be all of it."""
-    is_quadratic = re.search(r"outer|kron|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
+    is_quadratic = re.search(r"outer|kron|matmul|inner|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
     return is_quadratic and max((_room(np.shape(each)) for each in arrays), default=1) ** 2 > 16 * max_size
 
 

@@ -70,6 +70,13 @@ def cancelling(reference):
     )
 
 
+def special(reference):
+    """SciPy is the only reference, and its own errors grow in the tails and near the gamma functions' zeros."""
+    growth = 4 + abs(np.log(abs(reference.value)))
+    cancels = "gammaln" in reference.statement.code or "psi" in reference.statement.code
+    return np.nan_to_num(near(reference) * growth) + cancels * 4 * cancelling(reference)
+
+
 def power(reference):
     """A complex power is the exponential of a product."""
     growth = (
@@ -122,7 +129,8 @@ def is_accumulated_in_own_type(reference):
 
 
 FAMILIES = {
-    each.__name__: each for each in (near, cancelling, power, summed, running, product, deviation, variance)
+    each.__name__: each
+    for each in (near, cancelling, special, power, summed, running, product, deviation, variance)
 }
 
 

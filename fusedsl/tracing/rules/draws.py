@@ -16,7 +16,7 @@ from fusedsl.tracing.numbers import compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.special import polynomial
-from fusedsl.tracing.rules.table import RULES, shape_of
+from fusedsl.tracing.rules.table import RULES, shape_of, unless
 from fusedsl.tracing.session import active
 
 UINT64 = np.dtype(np.uint64)
@@ -81,14 +81,6 @@ def _draw(formula: Callable[..., Any]) -> Callable[..., Any]:
     return draw
 
 
-def _unless(failed: Any, message: str, result: Any) -> Any:
-    if is_proxy(failed):
-        return fresh(read(result).checked(read(failed), ValueError, message))
-    if np.any(failed):
-        raise ValueError(message)
-    return result
-
-
 def _real(parameter: Any) -> Any:
     return parameter * 1.0 if is_number(parameter) else parameter.astype(FLOAT64, casting="same_kind")
 
@@ -101,7 +93,11 @@ def random(words: Words, dtype: DType) -> Any:
 @_draw
 def uniform(words: Words, dtype: DType, low: Any, high: Any) -> Any:
     span = _real(high) - _real(low)
-    return _unless(span < 0, "high - low < 0", _real(low) + span * words.unit(dtype))
+    result = _real(low) + span * words.unit(dtype)
+    result = unless(
+        (abs(span) == math.inf) | (span != span), "high - low is not finite", result, OverflowError
+    )
+    return unless(span < 0, "high - low < 0", result)
 
 
 @_draw
@@ -111,12 +107,12 @@ def standard_normal(words: Words, dtype: DType) -> Any:
 
 @_draw
 def normal(words: Words, dtype: DType, loc: Any, scale: Any) -> Any:
-    return _unless(scale < 0, "scale < 0", _real(loc) + _real(scale) * words.normal(dtype))
+    return unless(scale < 0, "scale < 0", _real(loc) + _real(scale) * words.normal(dtype))
 
 
 @_draw
 def exponential(words: Words, dtype: DType, scale: Any) -> Any:
-    return _unless(scale < 0, "scale < 0", _real(scale) * (0 - np.log(1 - words.unit(dtype))))
+    return unless(scale < 0, "scale < 0", _real(scale) * (0 - np.log(1 - words.unit(dtype))))
 
 
 def _high_half(a: Any, b: Any) -> Any:
@@ -137,8 +133,8 @@ def integers(words: Words, dtype: DType, low: Any, high: Any, endpoint: Any) -> 
     rest = upper * span
     offset = np.where(span == 0, upper, _high_half(upper, span) + (rest + _high_half(lower, span) < rest))
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    result = _unless(low < least, f"low is out of bounds for {dtype}", (offset + first).astype(dtype))
-    result = _unless(high > most + (not endpoint), f"high is out of bounds for {dtype}", result)
+    result = unless(low < least, f"low is out of bounds for {dtype}", (offset + first).astype(dtype))
+    result = unless(high > most + (not endpoint), f"high is out of bounds for {dtype}", result)
     return (
-        _unless(high < low, "low > high", result) if endpoint else _unless(high <= low, "low >= high", result)
+        unless(high < low, "low > high", result) if endpoint else unless(high <= low, "low >= high", result)
     )

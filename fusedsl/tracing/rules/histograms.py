@@ -11,7 +11,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, INT32, INT64, DType
 from fusedsl.graph.ranges import is_always_below
-from fusedsl.tracing.arrays import as_array, current, fresh, read
+from fusedsl.tracing.arrays import as_array, current, read
 from fusedsl.tracing.numbers import as_size, compute, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import linspace, positions
@@ -26,14 +26,11 @@ from fusedsl.tracing.rules.table import (
     rule,
     sample,
     steered_rule,
+    unless,
 )
 from fusedsl.tracing.session import NotFusable
 
 MIN_TALLIED_BYTES = 1 << 16  # from here on, it pays to count each of the 256 values and then bin those
-
-
-def _unless(failed: Any, message: str, result: Any) -> Any:
-    return fresh(read(result).checked(read(failed), ValueError, message))
 
 
 def _totals(bins: Any, weights: Any, count: Any) -> Any:
@@ -56,7 +53,7 @@ def bincount(x: Any, weights: Any, length: int) -> Any:
 def _bincount(x: Any, weights: Any, length: Any) -> Any:
     bins = x.astype(INT64)
     if not is_always_below(current(), read(bins).node, 2**63):
-        bins = _unless(bins < 0, "'list' argument must have no negative elements", bins)
+        bins = unless(bins < 0, "'list' argument must have no negative elements", bins)
     return _totals(bins, None if weights is None else as_array(weights), length)
 
 
@@ -95,7 +92,7 @@ def _between(x: Any, bins: Any) -> Binned:
     found = _by_search(x, edges)
     if is_known(edges):
         return found
-    return found._replace(index=_unless(np.any(edges[:-1] > edges[1:]), "`bins` must increase", found.index))
+    return found._replace(index=unless(np.any(edges[:-1] > edges[1:]), "`bins` must increase", found.index))
 
 
 def _is_divisible(first: Any, last: Any, count: int, dtype: DType) -> bool:
@@ -117,7 +114,7 @@ def _refuses_empty_bins() -> bool:
 def _limits(x: Any, given: Any) -> tuple[Any, Any]:
     if given is None:
         first, last = (end.astype(x.dtype if x.dtype.kind == "f" else FLOAT64) for end in (x.min(), x.max()))
-        first = _unless(~(np.isfinite(first) & np.isfinite(last)), "autodetected range is not finite", first)
+        first = unless(~(np.isfinite(first) & np.isfinite(last)), "autodetected range is not finite", first)
         return np.where(first == last, first - 0.5, first), np.where(first == last, last + 0.5, last)
     ends = [end if is_number(end) else as_array(end) for end in given]
     if len(ends) != 2 or not all(map(is_number, ends)):
@@ -168,7 +165,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
         if range is not None:
             is_inside = (x >= limits[0]) & (x <= limits[1])
         elif _refuses_empty_bins():
-            edges = _unless(np.any(edges[:-1] >= edges[1:]), "Too many bins for data range", edges)
+            edges = unless(np.any(edges[:-1] >= edges[1:]), "Too many bins for data range", edges)
     else:
         edges, index, is_inside = _between(x, bins)
     index, count = np.where(is_inside, index, -1), edges.shape[0] - 1
@@ -236,6 +233,6 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
     if is_known(edges) and np.all(known_values(edges)[:-1] <= known_values(edges)[1:]):
         return searchsorted(edges, x, side)
     falls, rises = np.any(edges[:-1] > edges[1:]), np.any(edges[:-1] < edges[1:])
-    falls = _unless(falls & rises, "bins must be monotonically increasing or decreasing", falls)
+    falls = unless(falls & rises, "bins must be monotonically increasing or decreasing", falls)
     count = searchsorted(np.where(falls, edges[::-1], edges), x, side)
     return np.where(falls, edges.shape[0] - count, count)[()]

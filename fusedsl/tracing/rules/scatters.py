@@ -11,7 +11,7 @@ import numpy as np
 from fusedsl.graph.dtypes import INT32, INT64, DType, is_float, widened
 from fusedsl.graph.terms import Term
 from fusedsl.tracing.arrays import as_array, current, fresh, read, require_writeable, write
-from fusedsl.tracing.numbers import as_size
+from fusedsl.tracing.numbers import as_size, is_number
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import indexing, library
 from fusedsl.tracing.rules.creation import positions
@@ -125,6 +125,12 @@ def _computed_type(ufunc: np.ufunc, own: DType, given: DType) -> DType | None:
     return widened(common) if is_float(common) else None
 
 
+def _fits(given: Any, source: DType, target: DType) -> bool:
+    if is_number(given) and source.kind in "iu":
+        return bool(np.iinfo(target).min <= given <= np.iinfo(target).max)
+    return np.can_cast(source, target)
+
+
 def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, *operands: Any) -> None:
     dtype = places = None
     if ufunc in AT_UFUNCS and is_proxy(a) and len(operands) == 1 and not a._is_scalar:
@@ -132,7 +138,7 @@ def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, *operands: Any) -> None:
         dtype = _computed_type(ufunc, a.dtype, values.dtype)
         is_minimum = ufunc in (np.minimum, np.logical_and)
         is_sum = ufunc in (np.add, np.subtract) and a.dtype.kind != "b"
-        if not is_sum and a.dtype.kind in "iu" and not np.can_cast(values.dtype, a.dtype):
+        if not is_sum and a.dtype.kind in "iu" and not _fits(operands[0], values.dtype, a.dtype):
             dtype = None
         require_writeable(a)
         places = None if dtype is None else Places.of(a, indices)

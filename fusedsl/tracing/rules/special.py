@@ -126,7 +126,8 @@ def _gammaln(x: Term) -> Term:
     series = polynomial("gammaln_far", inverse * inverse) * inverse + (_LOG_ROOT_TWO_PI - 0.5)
     direct = is_far.where((y - 0.5) * (log - 1) + series, near)
     reflected = -(abs(turn) * polynomial("sinc", turn * turn)).apply("log") - direct
-    return x.is_infinite().where(x, turn.equals(0).where(math.inf, reflects.where(reflected, direct)))
+    is_pole = abs(turn) <= 1 / sys.float_info.max  # where SciPy's 1 / x overflows
+    return x.is_infinite().where(x, is_pole.where(math.inf, reflects.where(reflected, direct)))
 
 
 def _digamma(x: Term) -> Term:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusedsl.graph.dtypes import DType, is_fusable
 from fusedsl.graph.symbolic import Shape
-from fusedsl.tracing.arrays import read, write
+from fusedsl.tracing.arrays import fresh, read, write
 from fusedsl.tracing.numbers import as_size, compute, force, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.session import NotFusable
@@ -110,6 +110,15 @@ def deliver(result: Any, out: Any) -> Any:
         raise NotFusable("its `out` has another type or shape than its result")
     write(out, read(result))
     return out
+
+
+def unless(failed: Any, message: str, result: Any, error: type[Exception] = ValueError) -> Any:
+    """`result`, in a call that raises if `failed` holds anywhere: now, or when the kernels run."""
+    if is_proxy(failed):
+        return fresh(read(result).checked(read(failed), error, message))
+    if np.any(failed):
+        raise error(message)
+    return result
 
 
 def sample(value: Any) -> Any:
