@@ -89,7 +89,7 @@ def _parameter(value: Any) -> Any:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A generator from a seed as NumPy takes one: None, an integer, a sequence of them or a `SeedSequence`."""
+    """The seed is as NumPy takes one: None, an integer, a sequence of them or a `SeedSequence`."""
     if isinstance(seed, Generator):
         return seed
     if isinstance(seed, int | np.integer) and 0 <= seed < 2**64:

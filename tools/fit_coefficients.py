@@ -328,7 +328,7 @@ def special_table(dtype: str) -> Iterator[str]:
     yield "}"
 
 
-SPECIAL_HEADER = '''"""Polynomials in (x - centre) * scale: the centre, the scale, and the terms from the lowest power.
+SPECIAL_HEADER = '''"""Polynomials in (x - centre) * scale: the centre, the scale, and then rising terms.
 
 Written by tools/fit_coefficients.py. Errors are relative, in units of 2**-24 or 2**-53.
 """

@@ -71,7 +71,7 @@ def cancelling(reference):
 
 
 def special(reference):
-    """SciPy is the only reference, and its own errors grow in the tails and near the gamma functions' zeros."""
+    """SciPy's own errors grow in the tails, and near the zeros of the gamma functions."""
     growth = 4 + abs(np.log(abs(reference.value)))
     cancels = "gammaln" in reference.statement.code or "psi" in reference.statement.code
     return np.nan_to_num(near(reference) * growth) + cancels * 4 * cancelling(reference)

@@ -36,7 +36,7 @@ from fusedsl.tracing.rules.indexing import (
     require_fit,
     with_positions,
 )
-from fusedsl.tracing.rules.table import along_axis, axis_of, is_known, known_values, rule, sample
+from fusedsl.tracing.rules.table import along_axis, axis_of, is_known, known_values, rule, sample, unless
 from fusedsl.tracing.session import NotFusable
 
 
@@ -115,9 +115,9 @@ def _fill_in_turn(view: Any, mask: Any, values: Any) -> None:
     if count == 0 or current().executor.deferrer:
         return library.mutate(operator.setitem, view, mask, values)
     if count != 1:
-        turns = np.cumsum(mask)
+        turns: Any = np.cumsum(mask)
         mismatch = "shape mismatch: the mask does not choose as many places as there are values"
-        turns = fresh(read(turns).checked(read(turns[-1] != count), ValueError, mismatch))
+        turns = unless(turns[-1] != count, mismatch, turns)
         values = gather(values, [read(np.clip(turns - 1, 0, count - 1).reshape(mask.shape))])
     return _write_where(view, mask[(..., *[None] * trailing)], read(values))
 

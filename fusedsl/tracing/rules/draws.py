@@ -1,4 +1,4 @@
-"""The draws of `fusedsl.random`. Each is NumPy code on random words, so it is both a rule and its fallback."""
+"""The draws of `fusedsl.random`. Each is NumPy code on random words, so it serves as its own fallback."""
 
 from __future__ import annotations
 

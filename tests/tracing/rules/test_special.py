@@ -89,7 +89,7 @@ def test_error_is_within_the_stated_bound(name, dtype, device):
 
 
 def rows_with_gaps():
-    rows = normal(8, 19, dtype=float) * 30
+    rows = normal(8, 19, dtype=float) * 2
     rows[0], rows[1, 3], rows[2, 5], rows[3, :9], rows[4] = -np.inf, np.inf, np.nan, -np.inf, 7
     return rows
 

@@ -20,7 +20,7 @@ class _Word(NamedTuple):
     def __xor__(self, other: _Word) -> _Word:
         return _Word(self.builder, self.builder.xor(self.value, other.value))
 
-    def __add__(self, number: Any) -> _Word:  # type: ignore[override]
+    def __add__(self, number: Any) -> _Word:
         return _Word(self.builder, self.builder.add(self.value, I32(number)))
 
     def __and__(self, number: int) -> _Word:
