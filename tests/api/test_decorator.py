@@ -100,7 +100,7 @@ def test_type_checkers_see_the_signature(tmp_path):
 
 def test_the_log_tells_of_misses_and_a_hit_is_silent(caplog):
     x = np.ones((4, 4))
-    f, branching = fuse(lambda x: np.sort(x) * 1.625), fuse(lambda x: x if x.sum() else -x)
+    f, branching = fuse(lambda x: np.argsort(x) * 1.625), fuse(lambda x: x if x.sum() else -x)
     with caplog.at_level(logging.DEBUG, "fusedsl"):
         f(x), branching(x), f(np.ma.array(x))
         for words in ("tracing", "first call", "planned", "fallback at", "graph break at", "runs unfused"):

@@ -48,7 +48,7 @@ def converge(x):
 
 
 def two_results(x):
-    counts, edges = np.histogram(x * 2, 4)
+    counts, edges = np.histogram(x * 2, "sqrt")
     return counts * np.diff(edges)
 
 

@@ -66,6 +66,9 @@ def test_exact_primitives_match_numpy(dtype, target):
             sketch.store(sketch.op(op, x, sketch.constant(7, dtype)))
         elif op == "integer_power":
             operands[1] = sketch.op("maximum", y, sketch.constant(0, dtype))
+        elif op.startswith("philox"):
+            sketch.store(sketch.value(op, op.replace("philox", "uint"), x, y, x))
+            continue
         result = sketch.op(op, *operands)
         if op == "copysign":
             result = sketch.op("where", sketch.op("equal", y, y), result, x)

@@ -48,6 +48,8 @@ def all_ops(dtype):
     for op, (arity, types, _) in ELEMENTWISE.items():
         if op == "bitcast" and dtype in types:
             results.append((op, b.value(op, f"{'int' if dtype in FLOATS else 'float'}{dtype[-2:]}", x)))
+        elif op.startswith("philox") and dtype in types:
+            results.append((op, b.value(op, op.replace("philox", "uint"), x, y, x)))
         elif op != "cast" and dtype in types:
             results.append((op, b.op(op, *[(x,), (x, seconds.get(op, y)), (choice, x, y)][arity - 1])))
     results.append(
