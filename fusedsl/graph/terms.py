@@ -13,7 +13,7 @@ from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
 from fusedsl.graph.node import Node
 from fusedsl.graph.primitives import COMPARISONS
-from fusedsl.graph.symbolic import Expr, Shape, call
+from fusedsl.graph.symbolic import Expr, Shape, Size, call
 
 
 def _convert(kind: Any, number: Any, part: int | None) -> Any:
@@ -95,6 +95,12 @@ class Term:
         dtype = INT64 if op.startswith("arg") else self.dtype
         return Term(self.builder, self.builder.node(op, [self.node], shape, dtype, axes))
 
+    def scattered(self, op: str, bins: Term, count: Size) -> Term:
+        """One of SCATTERS, into `count` bins. There must be at least one element."""
+        shape = self.builder.broadcast_shapes(bins.node.shape, self.node.shape)
+        operands = bins.stretched(shape).node, self.stretched(shape).node
+        return Term(self.builder, self.builder.node(op, operands, (count,), self.dtype))
+
     def placed(self, device: str) -> Term:
         node = self.node
         return Term(
@@ -174,6 +180,14 @@ class Term:
 
     def bits(self) -> Term:
         return self.apply("bitcast", dtype=INT32 if self.dtype == FLOAT32 else INT64)
+
+    def reinterpreted(self, dtype: DType) -> Term:
+        """The same bits as another real type of this size."""
+        if self.dtype == dtype or not (is_float(self.dtype) or is_float(dtype)):
+            return self.cast(dtype)
+        word = np.dtype("u2" if dtype.itemsize == 2 else f"i{dtype.itemsize}")
+        bits = self.apply("bitcast", dtype=word) if is_float(self.dtype) else self.cast(word)
+        return bits.apply("bitcast", dtype=dtype) if is_float(dtype) else bits.cast(dtype)
 
     def is_nan(self) -> Term:
         return self.differs(self)

@@ -11,13 +11,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusedsl.codegen.cuda import vocabulary
+from fusedsl.graph.philox import stream_word
 from fusedsl.graph.primitives import FLOATS, INTEGERS
 from fusedsl.schedule.cuda.device import MAX_THREADS, WARP
+from fusedsl.support.locks import fork_safe_lock
 from fusedsl.support.rounding import ceil_div
 
 __all__ = sorted(vocabulary.NAMES)
@@ -116,6 +119,22 @@ def store_vector(array: Any, at: int, tile: list[Any], slot: int, count: int) ->
         array[at + lane] = tile[slot + lane]
 
 
+_atomically = fork_safe_lock()
+
+
+def _atomic(fold: Callable[[int, int], int]) -> Callable[[Any, int, int], None]:
+    def scatter(array: Any, place: int, amount: int) -> None:
+        if place >= 0:
+            with _atomically:
+                array[place] = fold(int(array[place]), int(amount))
+
+    return scatter
+
+
+scatter_max = _atomic(max)
+scatter_sum = scatter_sum_in_halves = _atomic(lambda total, amount: (total + amount) % 2**64)
+
+
 def _rounded(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` in float64, rounded to the type of its first operand."""
     return lambda x, *others: type(x)(function(*map(np.float64, (x, *others))))
@@ -211,6 +230,7 @@ def _in_halves(
 globals().update({f"{op}_float16": _in_halves(op, from_float16, to_float16) for op in vocabulary.HALF_OPS})
 globals().update({f"{op}_bfloat16": _in_halves(op, from_bfloat16, to_bfloat16) for op in vocabulary.HALF_OPS})
 divide_float16 = np.divide
+philox32, philox64 = (partial(stream_word, width=width) for width in (32, 64))
 
 
 def _simulator() -> Any:
