@@ -5,6 +5,7 @@ from fusedsl import random
 from fusedsl.api import device_methods as _device_methods
 from fusedsl.api import pickling as _pickling  # noqa: F401
 from fusedsl.api.function import fuse
+from fusedsl.api.gradients import grad, value_and_grad, vjp
 from fusedsl.errors import DeviceMismatchError, FusionError, FusionWarning
 from fusedsl.exploring import methods as _methods  # noqa: F401
 from fusedsl.exploring.search import explore
@@ -29,8 +30,11 @@ __all__ = [
     "empty_pools",
     "explore",
     "fuse",
+    "grad",
     "random",
     "spec",
     "stream",
     "to_device",
+    "value_and_grad",
+    "vjp",
 ]

@@ -9,13 +9,14 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from fusedsl import interop
-from fusedsl.api.options import OptionValues, checked
+from fusedsl.api.options import OptionValues, checked, for_gradient
 from fusedsl.api.plan import Plan
 from fusedsl.driver.caches import CacheInfo, Caches
 from fusedsl.driver.calls import Call
 from fusedsl.driver.dry_run import Observer
 from fusedsl.driver.pipeline import Driver
 from fusedsl.driver.shortcuts import MISS
+from fusedsl.tracing.gradients import autograd
 from fusedsl.tracing.purity import Inlined
 
 P = ParamSpec("P")
@@ -48,11 +49,19 @@ class FusedFunction(Inlined, Generic[P, R]):
             from fusedsl.interop.torch_compile import call_uncompiled
 
             return call_uncompiled(self, args, kwargs)  # type: ignore[no-any-return]
-        if not kwargs:
-            shortcut = self._driver.caches.shortcut
-            if (result := shortcut(args)) is not MISS:
-                return result  # type: ignore[no-any-return]
-        return self._driver.call(args, kwargs)  # type: ignore[no-any-return]
+        shortcut = self._driver.caches.shortcut
+        if kwargs or (result := shortcut(args)) is MISS:
+            result = self._driver.call(args, kwargs)
+        if type(result) is autograd.Recorded:
+            from fusedsl.interop.torch_autograd import attached
+
+            result = attached(result, self._backward)
+        return result  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _backward(self) -> FusedFunction[..., Any]:
+        """What PyTorch's autograd runs for a call of this function."""
+        return FusedFunction(autograd.backward, for_gradient(self._values))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arrays or specs would do. It changes no argument."""

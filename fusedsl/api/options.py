@@ -59,6 +59,12 @@ def checked(values: Mapping[str, Any]) -> Options:
     return Options(controls, strict, cache_size or Options.cache_size, dict(schedule), autotune, is_disabled)
 
 
+def for_gradient(values: OptionValues) -> OptionValues:
+    """Without those that count a function's ops or segments, of which its gradient has others."""
+    kept: Any = {name: value for name, value in values.items() if name not in ("schedule", "op_range")}
+    return kept  # type: ignore[no-any-return]
+
+
 def _positive(name: str, given: Mapping[str, Any]) -> int | None:
     value = given.get(name)
     if value is not None and (not isinstance(value, int | np.integer) or value < 1):

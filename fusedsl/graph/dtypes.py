@@ -42,6 +42,10 @@ def part_of(dtype: DType) -> DType:
     return (FLOAT32 if dtype.itemsize == 8 else FLOAT64) if dtype.kind == "c" else dtype
 
 
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind == "c" or is_float(dtype)
+
+
 def widened(dtype: DType) -> DType:
     """The type in which values of `dtype` are computed."""
     return FLOAT32 if is_half(dtype) else dtype

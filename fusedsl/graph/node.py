@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.symbolic import Expr, Shape
+from fusedsl.graph.views import along
 from fusedsl.support.trees import Structure
 
 VIEWS = ("view", "reshape")
@@ -57,6 +58,18 @@ class LibraryCall(NamedTuple):
     leaves: tuple[Any, ...]  # nodes, symbolic numbers and plain values
 
 
+class Meaning(NamedTuple):
+    """What to differentiate in place of the formula that computes a node.
+
+    A formula may pick a special value at one point, or overflow on the way to a finite result. Its value
+    is then right and its derivative is not. The op needs a gradient rule, and need not be a primitive.
+    """
+
+    op: str
+    args: tuple[Node, ...]
+    attr: Any = None
+
+
 @dataclass(eq=False)
 class Operation:
     """One of the user's array calls."""
@@ -76,6 +89,7 @@ class Graph:
     recording: Operation | None = None
     names: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of its numbers
     divisors: dict[Node, Node] = field(default_factory=dict)  # of its integer remainders, to bound them
+    meanings: dict[Node, Meaning] = field(default_factory=dict)
     _numbered: dict[Hashable, Node] = field(default_factory=dict)
 
     @property
@@ -90,10 +104,21 @@ class Graph:
         key = op, args, shape, dtype, len(self.nodes) if op == "library" else attr, device
         node = self._numbered.get(key)
         if node is None:
-            node = self._numbered[key] = Node(len(self.nodes), op, args, attr, shape, dtype, device)
-            self.nodes.append(node)
-            self.origins.append(self.recording)
+            node = self._numbered[key] = self._append(op, args, attr, shape, dtype, device)
         return node
+
+    def _append(self, *fields: Any) -> Node:
+        self.nodes.append(node := Node(len(self.nodes), *fields))
+        self.origins.append(self.recording)
+        return node
+
+    def alias(self, node: Node, meaning: Meaning | None = None) -> Node:
+        """The same values as a node of their own, which a gradient can tell apart. It costs no copy."""
+        whole = tuple(map(along, range(len(node.shape))))
+        alias = self._append("view", (node,), whole, node.shape, node.dtype, node.device)
+        if meaning:
+            self.meanings[alias] = meaning
+        return alias
 
     def copy(self, node: Node) -> Node:
         return self.add("copy", (node,), node.shape, node.dtype, len(self.nodes), node.device)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
-from fusedsl.graph.node import Node
+from fusedsl.graph.node import Meaning, Node
 from fusedsl.graph.primitives import COMPARISONS
 from fusedsl.graph.symbolic import Expr, Shape, Size, call
 
@@ -100,6 +100,12 @@ class Term:
         shape = self.builder.broadcast_shapes(bins.node.shape, self.node.shape)
         operands = bins.stretched(shape).node, self.stretched(shape).node
         return Term(self.builder, self.builder.node(op, operands, (count,), self.dtype))
+
+    def meaning(self, op: str, operands: Sequence[Term]) -> Term:
+        """This term, differentiated as `op` of the operands."""
+        nodes = tuple(operand.node for operand in operands)
+        shape = self.builder.broadcast_shapes(self.node.shape, *(node.shape for node in nodes))
+        return Term(self.builder, self.builder.graph.alias(self.stretched(shape).node, Meaning(op, nodes)))
 
     def placed(self, device: str) -> Term:
         node = self.node

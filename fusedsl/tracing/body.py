@@ -16,6 +16,7 @@ from fusedsl.support.trees import Structure, children, leaves_of
 from fusedsl.tracing import arguments, purity, selections
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.effects import held_by
+from fusedsl.tracing.gradients.tape import Tape
 from fusedsl.tracing.numbers import SymbolicNumber, named, symbolic
 from fusedsl.tracing.outputs import Outputs
 from fusedsl.tracing.proxy import Proxy
@@ -43,7 +44,8 @@ def run_body(
 ) -> Trace | Finished:
     """`call` is (args, kwargs). `inputs` are its converted leaves, and gain the program's other inputs."""
     arrays, keeps_effects = arguments.resident(leaves, inputs), executor.keeps_effects
-    session = Session(executor, dispatch, symbolic, inputs, arguments.default_device([x for _, x in arrays]))
+    device = arguments.default_device([x for _, x in arrays])
+    session = Session(executor, dispatch, symbolic, inputs, device, Tape)
     kinds = result_kinds(arrays)
     session.kinds = dict(kinds)
     watcher = Watcher(session)
@@ -65,7 +67,7 @@ def run_body(
                 effects_stand = True
             raise
         with session.lock:
-            outcome = _finish(result, watcher, storages, leaves)
+            outcome = _finish(session.tape.concluded(result), watcher, storages, leaves)
             effects_stand = keeps_effects
             return outcome if isinstance(outcome, Finished) else keep(watcher, outcome, leaves, names, kinds)
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -69,8 +70,10 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
     session, storage = proxy._session, proxy._storage
     if storage.known is not None and not exposing:
         return _known(proxy).copy()
+    if exposing:
+        session.tape.release(proxy)
     cause = "an array goes to code that cannot be traced" if exposing else "Python needs a computed value"
-    session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
+    session.flush(Break("", session.op_count, current_site().location, cause, proxy.device, not exposing))
     values = _real(proxy)
     if type(values) is Deferred or storage.real.device != "cpu":
         values = _on_host(values)
@@ -84,6 +87,7 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
 def handed_over(proxy: Proxy, kind: Kind) -> Any:
     """The real array as `kind`, whose library may keep it and change it."""
     session, storage = proxy._session, proxy._storage
+    session.tape.release(proxy)
     cause = "an array goes to code that cannot be traced"
     session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
     values = _real(proxy)
@@ -124,10 +128,17 @@ def _expose(session: Session, array: Any) -> None:
 def run_by_numpy(
     operation: Operation, cause: str, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    mutates = function in MUTATORS or _has_out(function, args, kwargs)
+    run = functools.partial(_run_by_numpy, operation, cause, function, args, kwargs, mutates)
+    return current().tape.run_unfused(run, operation, function, args, kwargs, mutates)
+
+
+def _run_by_numpy(
+    operation: Operation, cause: str, function: Callable[..., Any], args: Any, kwargs: Any, mutates: bool
+) -> Any:
     session = current()
     operands = leaves_of((args, kwargs))
     proxies = [each for each in operands if is_proxy(each)]
-    mutates = function in MUTATORS or _has_out(function, args, kwargs)
     needs_host = mutates or any(callable(each) and not isinstance(each, type) for each in operands)
     has_lazy = any(lazy.is_lazy_array(session, each) for each in operands)
     if not has_lazy and not needs_host and are_known(operands) and _has_no_effects(function):

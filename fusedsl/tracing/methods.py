@@ -64,6 +64,11 @@ def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_values(name: str) -> Callable[..., Any]:
     def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+        tape = array._session.tape
+        if name in ("item", "tolist") and tape.varies(array):
+            return tape.converted(array, name, args)
+        if name == "tobytes":
+            tape.release(array, "becomes bytes")
         return getattr(array._session.dispatch(demand, (array,), {}), name)(*args, **kwargs)
 
     return method

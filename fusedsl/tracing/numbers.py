@@ -163,6 +163,8 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, keeping symbolic numbers symbolic."""
 
     def on_numbers(*args: Any, **kwargs: Any) -> Any:
+        if (session := active.get()) and (differentiable := session.tape.substitute(function, args)):
+            return differentiable(*args, **kwargs)
         return (
             compute(function, *args)
             if not kwargs and all(map(is_number, args))

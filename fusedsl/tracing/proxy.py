@@ -186,6 +186,7 @@ class Proxy:
         return copy.copy(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self._session.tape.release(self, "is pickled")
         return self._session.dispatch(methods.demand, (self,), {}).__reduce_ex__(protocol)
 
     def __hash__(self) -> int:
@@ -235,6 +236,15 @@ def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
     return method
 
 
+def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Proxy, *rest: Any) -> Any:
+        if function in (float, complex):
+            self._session.tape.release(self, "becomes a Python number")
+        return function(self._session.dispatch(methods.demand, (self,), {}), *rest)
+
+    return method
+
+
 def _define_operators() -> None:
     arithmetic = {
         "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "matmul": np.matmul,
@@ -254,9 +264,7 @@ def _define_operators() -> None:
     defined |= {name: lambda self, ufunc=ufunc: ufunc(self) for name, ufunc in unary.items()}
     conversions: tuple[Any, ...] = (bool, int, float, complex, repr, str, format, math.trunc)
     for function in conversions:
-        defined[function.__name__] = lambda self, *rest, function=function: function(
-            self._session.dispatch(methods.demand, (self,), {}), *rest
-        )
+        defined[function.__name__] = _conversion(function)
     for name, method in defined.items():
         setattr(Proxy, f"__{name}__", method)
 

@@ -15,7 +15,10 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from fusedsl.support.keys import Interned
 from fusedsl.tracing.cut import cut
+
+_GRADIENTS = ("fusedsl.api.gradients", "fusedsl.tracing.gradients")
 from fusedsl.tracing.rules.special import name_in_scipy
 
 NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
@@ -108,7 +111,7 @@ def is_value(value: Any) -> bool:
     if isinstance(value, _VALUES) and value.__class__.__flags__ & _IS_IMMUTABLE:  # a subclass may hold more
         return True
     is_bfloat = isinstance(value, np.generic) and value.dtype.name == "bfloat16"
-    return is_bfloat or isinstance(value, np.dtype | enum.Enum)
+    return is_bfloat or isinstance(value, np.dtype | enum.Enum | Interned)
 
 
 def is_constant(value: Any) -> bool:
@@ -130,7 +133,12 @@ def is_constant(value: Any) -> bool:
         return value in _PURE_BUILTINS
     if module.partition(".")[0] == "numpy":
         return not module.startswith(("numpy.random", "numpy.testing")) and not name.startswith(_IMPURE_NUMPY)
-    return module in _PURE_MODULES or value is cut or name_in_scipy(value) is not None
+    return (
+        module in _PURE_MODULES
+        or value is cut
+        or module.startswith(_GRADIENTS)
+        or name_in_scipy(value) is not None
+    )
 
 
 def is_library(module: Any) -> bool:

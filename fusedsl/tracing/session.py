@@ -35,6 +35,7 @@ class Break(NamedTuple):
     location: str
     cause: str
     device: str
+    only_reads: bool = False  # whether all memory stays as it is
 
 
 class Executor(Protocol):
@@ -67,6 +68,7 @@ class Session(Builder):
         unwrap: Callable[[Any], Any],
         inputs: list[Any],
         default_device: str,
+        tape_for: Callable[[Session], Any],
     ) -> None:
         super().__init__(unwrap)
         self.executor, self.default_device = executor, default_device
@@ -87,6 +89,7 @@ class Session(Builder):
         self.kinds: ResultKinds = {}
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
         self.behind_copies: list[Any] = []  # the memory of lazy arrays, whose values were copied
+        self.tape = tape_for(self)  # false while no gradient is being taken
         self._next_stretch(inputs)
 
     def _next_stretch(self, inputs: list[Any]) -> None:
@@ -154,9 +157,12 @@ class Session(Builder):
         if storage.exposed:  # it may change before the flush
             slot = self.new_input(snapshot(storage.real)).attr
             self.describe(slot, storage.name)
-            return self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
-        storage.node = self.graph.add("input", (), array.shape, array.dtype, (slot, len(self.pieces)), device)
-        return storage.node
+            node = self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
+        else:
+            version = slot, len(self.pieces)
+            node = storage.node = self.graph.add("input", (), array.shape, array.dtype, version, device)
+        self.tape.note_input(storage, node)
+        return node
 
     # Writes
 
@@ -182,6 +188,7 @@ class Session(Builder):
                 "that memory. Pass the tensor's resolve_conj().resolve_neg()"
             )
         if kind:
+            kind.require_changeable(storage.original)
             self.changed[storage] = storage.original
 
     def aliases(self, storage: Storage) -> list[Storage]:
@@ -196,7 +203,7 @@ class Session(Builder):
             if any(each.exposed or (aliases and needs_staging(each.real)) for each in (storage, *aliases)):
                 return self.flush()
             if aliases:
-                return self._seal_live()
+                return self.flush() if self.tape else self._seal_live()
         return None
 
     def catch_up(self, array: Any) -> None:
@@ -249,6 +256,8 @@ class Session(Builder):
         if event:
             self.executor.allow_break(event)
         recording, self.graph.recording = self.graph.recording, None
+        if self.tape:
+            self.tape.before_flush(event)
         pending = [storage for storage in list(self.storages) if storage.real is None]
         nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
         if not self.has_flushed:

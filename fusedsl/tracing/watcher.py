@@ -217,7 +217,9 @@ class Watcher(Guards):
             if self.session.kinds.setdefault(device, kind) is None and device == "cpu":
                 self.give_up(f"it reaches {label}, a tensor, and is called with NumPy arrays")
                 return value
-        unfit = f"{self.root(kind)}.refusal({path}) or {self.root(kind)}.is_lazy({path})"
+        unfit = (
+            f"{self.root(kind)}.refusal({path}) or {self.root(kind)}.traits({path}) != {kind.traits(value)}"
+        )
         self.require(f"not ({unfit})", f"{label} can no longer be read as it is")
         return self._array(value, path, label, kind.memory)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fusedsl.graph.node import Meaning, Node
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Coordinate, along
@@ -87,7 +88,9 @@ def summed_to(term: Term, shape: Shape) -> Term:
     if len(kept) == len(shape):
         return total.stretched(shape)
     fits = (facts.equal(shape[at], extent) for at, extent in zip(kept, total.node.shape, strict=True))
-    return total.moved("view", shape, tuple(along(at) if fit else Coordinate(0) for at, fit in zip(kept, fits, strict=True)))
+    return total.moved(
+        "view", shape, tuple(along(at) if fit else Coordinate(0) for at, fit in zip(kept, fits, strict=True))
+    )
 
 
 class Step(NamedTuple):
@@ -97,6 +100,7 @@ class Step(NamedTuple):
     y: Term
     operands: list[Term]
     attr: Any
+    meanings: Mapping[Node, Meaning]
 
 
 # The cotangent of the operand at a position, or None for zero. It may still be of a broadcast shape.

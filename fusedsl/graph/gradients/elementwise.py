@@ -1,4 +1,4 @@
-"""The gradient of each elementwise primitive, and of the functions that stand as models.
+"""The gradient of each elementwise primitive, and of the ufuncs that stand as meanings.
 
 An entry has a formula for each operand, of the cotangent g, the result y and the operands. None stands
 for an operand that is no float, or in which the result is piecewise constant.
@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from fusedsl.graph.dtypes import widened
 from fusedsl.graph.gradients.cotangents import Cotangent, Rule, Step, Zeros, without_nan
-from fusedsl.graph.gradients.models import modelled
-from fusedsl.graph.node import VIEWS, Node
+from fusedsl.graph.node import VIEWS, Meaning, Node
 from fusedsl.graph.primitives import COMPARISONS
 from fusedsl.graph.symbolic import product
 from fusedsl.graph.terms import Term
@@ -55,26 +54,27 @@ def _divisor(g: Cotangent, y: Term, a: Term, b: Term) -> Cotangent:
     return -((g * a).summed_to(b.node.shape) / b / b) if _is_broadcast(b, y) else -(g / b * y)
 
 
-def _squares_behind(node: Node) -> tuple[Node, ...]:
+def _squares_behind(node: Node | Meaning) -> tuple[Node, ...]:
     if node.op in (*VIEWS, "sum", "add", "cast", "copy"):
         return node.args
     return node.args[:1] if node.op == "divide" else node.args[1:] if node.op == "where" else ()
 
 
-def _is_sum_of_squares(total: Node) -> bool:
+def _is_sum_of_squares(total: Node, meanings: Mapping[Node, Meaning]) -> bool:
     """As under the root of a norm, a distance or a standard deviation."""
+    behind = reachable([total], lambda node: _squares_behind(meanings.get(node, node)))
     return all(
         node.op == "squared_deviations"
         or (node.op == "multiply" and node.args[0] is node.args[1])
         or (node.op == "constant" and not float(node.attr))
-        for node in reachable([total], _squares_behind)
+        for node in (meanings.get(each, each) for each in behind)
         if not _squares_behind(node)
     )
 
 
-def _sqrt(g: Cotangent, y: Term, x: Term) -> Cotangent:
-    slope = g * 0.5 / y
-    return slope.unless(x.equals(0)) if _is_sum_of_squares(x.node) else slope
+def _sqrt(step: Step, _: int) -> Cotangent:
+    (x,), slope = step.operands, step.g * 0.5 / step.y
+    return slope.unless(x.equals(0)) if _is_sum_of_squares(x.node, step.meanings) else slope
 
 
 def _base(g: Cotangent, y: Term, base: Term, exponent: Term) -> Cotangent:
@@ -95,7 +95,7 @@ def _angle(g: Cotangent, across: Term, a: Term, b: Term) -> Cotangent:
 def _share(a: Term, b: Term, scale: float) -> Term:
     """The part of exp(a * scale) + exp(b * scale) that the first term makes."""
     gap = (a.equals(b) & a.is_infinite()).where(0, (a - b) * scale)
-    return modelled(1 / ((-gap).apply("exp") + 1), "expit", [gap])
+    return (1 / ((-gap).apply("exp") + 1)).meaning("expit", [gap])
 
 
 def _whole_times(g: Cotangent, y: Term, a: Term, b: Term) -> Cotangent:
@@ -123,7 +123,6 @@ SLOPES: dict[str, tuple[Formula | None, ...]] = {
     "nextafter": (_same, None),
     "ldexp": (lambda g, y, x, n: g.mapped(lambda term: term.apply("ldexp", n)), None),
     "fmod": (_same, _whole_times),
-    "sqrt": (_sqrt,),
     "cbrt": (lambda g, y, x: g / (y * y * 3),),
     "power": (_base, _exponent),
     "hypot": _symmetric(lambda g, y, a, b: (g * (a / y)).unless(y.equals(0))),
@@ -153,7 +152,7 @@ SLOPES: dict[str, tuple[Formula | None, ...]] = {
     "copy": (_same,),
     "checked": (_same, None),
     "complex": (lambda g, *_: g.mapped(lambda t: t.real), lambda g, *_: g.mapped(lambda t: t.imag)),
-    # Models, by the names of their ufuncs
+    # Meanings, by the names of their ufuncs
     "fmax": _symmetric(lambda g, y, a, b: _winner(g, a.differs(y), a.equals(b))),
     "fmin": _symmetric(lambda g, y, a, b: _winner(g, a.differs(y), a.equals(b))),
     "remainder": (_same, _whole_times),
@@ -178,4 +177,5 @@ def _part(step: Step, _: int) -> Cotangent:
 RULES: dict[str, Rule] = {
     **{name: functools.partial(_by_formula, formulas) for name, formulas in SLOPES.items()},
     "part": _part,
+    "sqrt": _sqrt,
 }

@@ -54,7 +54,7 @@ def _prod(step: Step, _: int) -> Cotangent:
     (x,), g = step.operands, _sum(step, 0)
     for axis in step.attr:
         g = g * (_product_before(x, axis) * _flipped(_product_before(_flipped(x, axis), axis), axis))
-        x = _restored(Step(g, x, [x], (axis,)), x.reduced("prod", (axis,)))
+        x = _restored(step._replace(operands=[x], attr=(axis,)), x.reduced("prod", (axis,)))
     return g
 
 
@@ -80,7 +80,9 @@ def _cumprod(step: Step, _: int) -> Cotangent:
 def _running_extreme(step: Step, _: int) -> Cotangent:
     """As for a chain of `maximum`s, each of which shares a tie between its two operands."""
     (x,), (axis,) = step.operands, step.attr
-    is_kept = _shifted(x.like(1).stretched(x.node.shape), axis, 1, 0) * step.y.equals(_shifted(step.y, axis, 1, 0)).cast(x.dtype)
+    is_kept = _shifted(x.like(1).stretched(x.node.shape), axis, 1, 0) * step.y.equals(
+        _shifted(step.y, axis, 1, 0)
+    ).cast(x.dtype)
     carried = is_kept * x.equals(step.y).where(0.5, x.like(1))
     return (_carried_back(step.g, carried, axis) * (1 - carried)).unless(carried.equals(1))
 

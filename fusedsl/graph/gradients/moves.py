@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import INT64
-from fusedsl.graph.gradients.cotangents import Cotangent, Rule, Step, Zeros, summed
+from fusedsl.graph.gradients.cotangents import Cotangent, Rule, Step, Zeros, by_parts, summed
 from fusedsl.graph.node import Node
-from fusedsl.graph.symbolic import Shape, Size
+from fusedsl.graph.symbolic import Shape, Size, product
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Coordinate, IndexMap, along, compose, is_whole
 
@@ -98,7 +99,9 @@ def _view(step: Step, _: int) -> Cotangent:
         while len(steps[at]) > 1:
             term, steps, shift = _overlaid(term, steps, at)
             starts[at] = starts[at] + shift
-    index_map = tuple(Coordinate(start, tuple(each.items())) for start, each in zip(starts, steps, strict=True))
+    index_map = tuple(
+        Coordinate(start, tuple(each.items())) for start, each in zip(starts, steps, strict=True)
+    )
     pairs, shape = list(zip(index_map, source, strict=True)), term.node.shape
     if not all(is_whole(each, n, shape) if each.steps else facts.equal(n, 1) for each, n in pairs):
         return step.g.mapped(lambda _: patched(term.like(0).stretched(source), index_map, term), Zeros.UNUSED)
@@ -115,7 +118,9 @@ def _update(step: Step, position: int) -> Cotangent:
     shape = step.operands[1].node.shape
     if position:
         return step.g.mapped(lambda term: term.moved("view", shape, step.attr))
-    return step.g.mapped(lambda term: patched(term, step.attr, term.like(0).stretched(shape)), Zeros.UNSELECTED)
+    return step.g.mapped(
+        lambda term: patched(term, step.attr, term.like(0).stretched(shape)), Zeros.UNSELECTED
+    )
 
 
 def _concatenate(step: Step, position: int) -> Cotangent:
@@ -133,7 +138,7 @@ def _counted_axis(index: Node) -> int | None:
     return index_map[0].steps[0][0]
 
 
-def gather_without_scatter(step: Step) -> Cotangent | None:
+def _gather_without_scatter(step: Step) -> Cotangent | None:
     """Where each element of the source can be picked only once, and finds out by a comparison.
 
     So it is with `x[np.arange(n), labels]` and `x[np.argmax(y)]`. Other gathers give None.
@@ -158,4 +163,46 @@ def gather_without_scatter(step: Step) -> Cotangent | None:
     return result
 
 
-RULES: dict[str, Rule] = {"view": _view, "reshape": _reshape, "update": _update, "concatenate": _concatenate}
+def _gather(step: Step, _: int) -> Cotangent:
+    if direct := _gather_without_scatter(step):
+        return direct
+    source, *indices = step.operands
+    shape, picked, rank = source.node.shape, step.y.node.shape, len(indices[0].node.shape)
+    places = [spread(index, picked, range(rank)) for index in indices]
+    bins, *others = *places, *(counter(source.builder, picked, axis) for axis in range(rank, len(picked)))
+    for place, extent in zip(others, shape[1:], strict=True):
+        bins = bins * extent + place
+
+    def totals(part: Term) -> Term:
+        return part.scattered("scatter_sum", bins, product(shape)).moved("reshape", shape) + 0.0
+
+    return step.g.mapped(functools.partial(by_parts, totals), Zeros.UNSELECTED)
+
+
+def _of_bins(totals: Term, bins: Term) -> Term:
+    """For each element, what its bin holds."""
+    index = bins.apply("maximum", 0).cast(INT64).node
+    return Term(bins.builder, bins.builder.node("gather", [totals.node, index], index.shape, totals.dtype))
+
+
+def _scatter_sum(step: Step, _: int) -> Cotangent:
+    bins, _values = step.operands
+    return step.g.mapped(lambda term: _of_bins(term, bins)).unless(bins < 0, Zeros.UNSELECTED)
+
+
+def _scatter_max(step: Step, _: int) -> Cotangent:
+    bins, values = step.operands
+    loses = (bins < 0) | (values < _of_bins(step.y, bins))
+    winners = loses.where(0, values.like(1)).scattered("scatter_sum", bins, step.y.node.shape[0])
+    return step.g.mapped(lambda term: _of_bins(term / winners.apply("maximum", 1), bins)).unless(loses)
+
+
+RULES: dict[str, Rule] = {
+    "view": _view,
+    "reshape": _reshape,
+    "update": _update,
+    "concatenate": _concatenate,
+    "gather": _gather,
+    "scatter_sum": _scatter_sum,
+    "scatter_max": _scatter_max,
+}

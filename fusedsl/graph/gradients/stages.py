@@ -125,14 +125,18 @@ def cut_out(
     def formula(node: Node | Meaning) -> Formula:
         op, attr = ("copy", None) if node.op == "checked" or node.attr == CUT else (node.op, node.attr)
         args = node.args[:1] if op == "copy" else node.args
-        return Formula(op, tuple(places[arg] for arg in args), None if type(attr) is int and op == "copy" else attr)
+        return Formula(
+            op, tuple(places[arg] for arg in args), None if type(attr) is int and op == "copy" else attr
+        )
 
     def item(node: Node) -> Item:
         value = Mark.BLANK if node not in needed else Mark.KEPT if is_kept(node) else formula(node)
         has_meaning = node in followed if isinstance(value, Mark) else node in graph.meanings
         origin = graph.origins[node.id]
         index = operations.setdefault(origin, len(operations)) if origin else None
-        made = Item(value, formula(meant(node)) if has_meaning else None, node.shape, node.dtype, node.device, index)
+        made = Item(
+            value, formula(meant(node)) if has_meaning else None, node.shape, node.dtype, node.device, index
+        )
         return _rewritten(made, lambda atom: numbers.setdefault(atom, given(len(numbers))))  # type: ignore[no-any-return]
 
     items = tuple(map(item, nodes))

@@ -27,6 +27,17 @@ class Kind:
         """Whether its values differ from what its memory holds."""
         return False
 
+    def needs_gradient(self, array: Any) -> bool:
+        """Whether the library will, at this moment, want the gradient of what is computed from it."""
+        return False
+
+    def traits(self, array: Any) -> tuple[bool, ...]:
+        """What a trace depends on, beyond what the array's view shows."""
+        return ()
+
+    def require_changeable(self, array: Any) -> None:
+        """Raises if the library would not let the array be written at this moment."""
+
     def view(self, array: Any) -> Any:
         """The array's values, which are its memory unless it is lazy."""
         return self.memory(array)

@@ -69,11 +69,6 @@ class TorchTensors(Kind):
                 "torch.jit.trace cannot record a fused function, and would keep its result as a constant. "
                 "Use torch.compile or a CUDA graph"
             )
-        if array.requires_grad and torch.is_grad_enabled():
-            return FusionError(
-                "a tensor that requires grad reached a fused function, which autograd cannot see through. "
-                "Pass tensor.detach(), or call it under torch.no_grad()"
-            )
         if not ((array.is_cuda and not torch.version.hip) or array.is_cpu):
             return TypeError(
                 f"fused functions take tensors on the CPU or an NVIDIA GPU, not on {array.device}"
@@ -121,6 +116,19 @@ class TorchTensors(Kind):
 
     def is_lazy(self, array: Any) -> bool:
         return bool(array.is_conj() or array.is_neg())
+
+    def needs_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad and torch.is_grad_enabled())
+
+    def traits(self, array: Any) -> tuple[bool, ...]:
+        needs_gradient = self.needs_gradient(array)
+        return self.is_lazy(array), needs_gradient, needs_gradient and _is_of_leaf(array)
+
+    def require_changeable(self, array: Any) -> None:
+        if self.needs_gradient(array) and _is_of_leaf(array):
+            raise RuntimeError(
+                "a leaf tensor that requires grad, or a view of one, cannot be written in place"
+            )
 
     def view(self, array: Any) -> Any:
         if refusal := self.refusal(array):
@@ -173,6 +181,10 @@ class TorchTensors(Kind):
         return self._streams.get(raw) or self._streams.setdefault(
             raw, Stream(shareable(raw), None, self, shareable(raw))
         )
+
+
+def _is_of_leaf(tensor: Any) -> bool:
+    return bool(tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf))
 
 
 def _is_reversed(view: Any) -> bool:

@@ -79,7 +79,7 @@ class Backward:
         """It empties the list, so that each stage's arrays are freed once it is done."""
         runs_apart = len(records) > MAX_STAGES_TOGETHER
         while records:
-            if any(label in self.totals for label in records[-1].results):
+            if any(int(label) in self.totals for label in records[-1].results):
                 if runs_apart:
                     with self.session.lock:
                         self.session.flush()
@@ -91,11 +91,13 @@ class Backward:
         session, stage = self.session, record.stage
         numbers: Sequence[Any] = list(map(symbolic, record.numbers))
         kept: list[Term] = list(map(read, record.kept))
-        nodes, meanings = pasted(session, stage, kept, numbers, functools.partial(library.new_operation, session))
+        nodes, meanings = pasted(
+            session, stage, kept, numbers, functools.partial(library.new_operation, session)
+        )
         seeds = [
             (nodes[at], self.totals.pop(label).cotangent())
-            for at, label in zip(stage.results, record.results, strict=True)
+            for at, label in zip(stage.results, map(int, record.results), strict=True)
             if label in self.totals
         ]
-        sources = {nodes[at]: label for at, label in zip(stage.sources, record.sources, strict=True)}
+        sources = {nodes[at]: int(label) for at, label in zip(stage.sources, record.sources, strict=True)}
         self.through_graph(seeds, sources, ChainMap(meanings, session.graph.meanings))

@@ -33,7 +33,9 @@ class Level:
         self.session = session
         self.records: list[Record] = []
         self.kept_labels: list[int | None] = []  # for the records' arrays, in turn
-        self.labels: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()  # of what is in memory
+        self.labels: weakref.WeakKeyDictionary[Storage, int] = (
+            weakref.WeakKeyDictionary()
+        )  # of what is in memory
         self._counter = itertools.count()
         self._next_graph()
 

@@ -21,8 +21,10 @@ from fusedsl.graph.gradients.stages import Mark
 from fusedsl.graph.node import Node, Operation
 from fusedsl.support.trees import unflatten
 from fusedsl.tracing.arrays import current, fresh, read
-from fusedsl.tracing.numbers import compute, stand_in
+from fusedsl.tracing.numbers import is_number, stand_in
+from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
+from fusedsl.tracing.rules.library import on_a_copy
 from fusedsl.tracing.rules.products import parsed_subscripts
 from fusedsl.tracing.rules.table import along_axis, axes_of
 from fusedsl.tracing.session import NotFusable, Session
@@ -46,7 +48,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _applied(formula: Callable[..., Any], step: Step, position: int) -> Cotangent | None:
+def _applied(formula: Callable[..., Any], step: Step, position: int) -> Cotangent:
     session, arrays = current(), map(fresh, step.operands)
     leaves = (
         next(arrays) if type(leaf) is Node or leaf is Mark.OPERAND else stand_in(session, leaf)
@@ -57,9 +59,7 @@ def _applied(formula: Callable[..., Any], step: Step, position: int) -> Cotangen
     if formula is _matmul and step.g.zeros is Zeros.UNSELECTED:
         kwargs = {"is_masked": True}
     result = formula(g, fresh(step.y), position, *args, **kwargs)
-    if result is None:
-        return None
-    is_sparse = formula in (_quantile, _median, _assigned)
+    is_sparse = getattr(formula, "func", formula) in (_quantile, _median, _assigned)
     zeros = max(step.g.zeros, Zeros.UNSELECTED if is_sparse else Zeros.NONE)
     return Cotangent(read(result).cast(widened(step.operands[position].dtype)), zeros)
 
@@ -125,10 +125,14 @@ def _einsum(g: Any, y: Any, position: int, subscripts: str, *arrays: Any, optimi
     for axis, (label, extent) in enumerate(zip(inputs[position], target.shape, strict=True)):
         if label in own[:axis]:
             own[axis] = axis, label
-            terms.append(([label, own[axis]], (positions(extent)[:, None] == positions(extent)).astype(g.dtype)))
+            terms.append(
+                ([label, own[axis]], (positions(extent)[:, None] == positions(extent)).astype(g.dtype))
+            )
     used = dict.fromkeys(label for labels, _ in terms for label in labels)
     letters = dict(zip(used, string.ascii_letters, strict=False))
-    spelled = ["".join(letters.get(label, "") for label in labels) for labels in (*(t[0] for t in terms), own)]
+    spelled = [
+        "".join(letters.get(label, "") for label in labels) for labels in (*(t[0] for t in terms), own)
+    ]
     formula = ",".join(spelled[:-1]) + "->" + spelled[-1]
     result = _call(np.einsum, formula, *(array for _, array in terms), optimize=optimize)
     return result[tuple(slice(None) if label in used else None for label in own)]
@@ -223,7 +227,21 @@ def _fft(function: Any, g: Any, y: Any, position: int, a: Any, norm: Any, **exte
     return _resized(result, a.shape)
 
 
-# Order statistics
+# Moving elements
+
+
+@_rule(on_a_copy(operator.setitem))
+def _assigned(g: Any, y: Any, position: int, target: Any, key: Any, value: Any) -> Any:
+    """The same assignment, of positions, tells which element of the value each place got."""
+    if not (is_proxy(value) or is_number(value)):
+        raise NotFusable("it assigns a list through such an index")
+    size, turns = np.size(value), np.full_like(target, -1, int)
+    _call(operator.setitem, turns, key, positions(size).reshape(np.shape(value)))
+    if not position:
+        return np.where(turns < 0, g, 0)
+    totals = np.zeros_like(g, shape=size + 1)
+    _call(np.add.at, totals, turns, g)
+    return totals[:-1].reshape(value.shape)
 
 
 def _unsorted(g: Any, a: Any, axis: int) -> Any:

@@ -18,6 +18,7 @@ from fusedsl.runtime.kinds import kind_of
 from fusedsl.tracing.arrays import fresh
 from fusedsl.tracing.gradients import autograd, ufuncs, unfused
 from fusedsl.tracing.gradients.levels import Level
+from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Break, Session
 from fusedsl.tracing.sites import current_site
@@ -48,14 +49,13 @@ class Tape:
 
     def varies(self, value: Any) -> bool:
         """Whether it is an array through which a gradient may flow."""
-        if not is_proxy(value) or not is_inexact(value.dtype) or not self._may_vary(value._storage):
+        if not is_proxy(value) or not is_inexact(value.dtype):
+            return False
+        if not self.levels and (is_untraced(value) or not _needs_gradient(value._storage)):
             return False
         with self._session.lock:
             node = self._session.contents(value._storage)
             return any(level.varies(node) for level in self.levels)
-
-    def _may_vary(self, storage: Storage) -> bool:
-        return bool(self.levels) or _needs_gradient(storage)
 
     # What the session reports
 
@@ -75,7 +75,9 @@ class Tape:
         self._check_writes()
         keep = self.keeper()
         for level in reversed(self.levels):  # what an inner one keeps may vary for an outer one
-            level.carry_over([s for s in list(session.storages) if s.real is None or s in session.written], keep)
+            level.carry_over(
+                [s for s in list(session.storages) if s.real is None or s in session.written], keep
+            )
         if event and not event.only_reads:
             self._copies.clear()
 
@@ -125,13 +127,22 @@ class Tape:
         replacement = unfused.for_numbers(function)
         return replacement if replacement and any(map(self.varies, args)) else None
 
+    def converted(self, array: Any, method: str, args: Sequence[Any]) -> Any:
+        return unfused.converted(array, method, *args)
+
     def with_meanings(
         self, ufunc: np.ufunc, operands: Sequence[Any], types: Sequence[DType], results: Sequence[Term]
     ) -> Sequence[Term]:
         return ufuncs.with_meanings(ufunc.__name__, operands, types, results)
 
     def run_unfused(
-        self, run: Callable[[], Any], operation: Operation, function: Any, args: Any, kwargs: Any, mutates: bool
+        self,
+        run: Callable[[], Any],
+        operation: Operation,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        mutates: bool,
     ) -> Any:
         """The result of a call that breaks the graph. `run` has NumPy make it."""
         return unfused.call(self.varies, run, operation, function, args, kwargs, mutates)
@@ -139,12 +150,9 @@ class Tape:
     def concluded(self, result: Any) -> Any:
         """What the outermost function returns: with its history, if PyTorch's autograd needs that."""
         if self._autograd is None:
-            for leaf in autograd.views_among(result):
-                self.varies(leaf)
-        if self._autograd is None:
             return result
         self._check_writes()
-        recorded = self._autograd.concluded(result, self.keeper())
+        recorded = self._autograd.concluded(result, self.keeper)
         self.levels.clear()
         return recorded
 

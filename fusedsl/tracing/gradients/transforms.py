@@ -11,7 +11,7 @@ from fusedsl.graph.dtypes import is_float, is_inexact, widened
 from fusedsl.graph.gradients.cotangents import Cotangent
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
-from fusedsl.support.trees import flatten, leaves_of, map_leaves
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import breaks, methods
 from fusedsl.tracing.arrays import as_array, current, fresh, read
 from fusedsl.tracing.gradients.backward import Backward, Held
@@ -35,11 +35,16 @@ class Layout(NamedTuple):
     device: str
     is_scalar: bool
 
+    @classmethod
+    def of(cls, array: Any, label: int) -> Layout:
+        return cls(label, array.shape, read(array).dtype, array._order, array.device, array._is_scalar)
+
     def gradient(self, held: Held | None) -> Any:
         session, shape = current(), tuple(map(as_size, self.shape))
         term = read(held.array) if held else Term.number(session, 0, self.dtype)
         term = _conjugate(term).cast(self.dtype).stretched(shape)
-        return fresh(term if term.node.device else term.placed(self.device), self.order, scalar=self.is_scalar)
+        order = self.order and tuple(map(int, self.order))
+        return fresh(term if term.node.device else term.placed(self.device), order, scalar=self.is_scalar)
 
 
 def _conjugate(term: Term) -> Term:
@@ -75,10 +80,9 @@ def _marked(level: Level, argument: Any, position: int, layouts: list[Layout]) -
             )
         session, label = level.session, level.new_label()
         with session.lock:
-            term = read(array)
-            device = "cpu" if is_number(leaf) and not is_proxy(leaf) else array.device
-            layouts.append(Layout(label, array.shape, term.dtype, array._order, device, array._is_scalar))
-            level.add_source(source := session.graph.alias(term.node), label)
+            layout = Layout.of(array, label)
+            layouts.append(layout if is_proxy(leaf) or not is_number(leaf) else layout._replace(device="cpu"))
+            level.add_source(source := session.graph.alias(read(array).node), label)
         return fresh(Term(session, source), array._order, scalar=array._is_scalar)
 
     return map_leaves(mark, argument)
@@ -87,7 +91,7 @@ def _marked(level: Level, argument: Any, position: int, layouts: list[Layout]) -
 def _gradients(backward: Backward, layouts: Sequence[Layout]) -> list[Any]:
     session = backward.session
     with backward.recording():
-        arrays = [layout.gradient(backward.totals.get(layout.label)) for layout in layouts]
+        arrays = [layout.gradient(backward.totals.get(int(layout.label))) for layout in layouts]
     # A host scalar goes to a device by value, and its gradient has to come back.
     return [
         session.dispatch(methods.demand, (array,), {})
@@ -115,7 +119,9 @@ def _loss(value: Any, has_aux: bool) -> Any:
         advice = "Sum or index it, or use fusedsl.vjp"
         if isinstance(value, tuple | list) and not has_aux:
             advice = "To return other values beside it, pass has_aux=True"
-        raise TypeError(f"a gradient needs a real scalar, but the function gave {_described(value)}. {advice}")
+        raise TypeError(
+            f"a gradient needs a real scalar, but the function gave {_described(value)}. {advice}"
+        )
     return loss
 
 
@@ -135,7 +141,9 @@ def gradient(
         shapes = {at: map_leaves(lambda leaf: leaf is not None or None, marked[at]) for at in layouts}
         result = call_user(function, marked, kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"with has_aux=True the function must give a pair, but it gave {_described(result)}")
+            raise TypeError(
+                f"with has_aux=True the function must give a pair, but it gave {_described(result)}"
+            )
         loss = _loss(result[0] if has_aux else result, has_aux)
         with session.lock:
             value = read(loss)
@@ -156,7 +164,7 @@ class History(NamedTuple):
 
     records: tuple[Record, ...]
     arguments: tuple[Layout, ...]
-    results: tuple[int | None, ...]  # a label for each leaf that varies
+    results: tuple[Layout | None, ...]  # for each leaf that varies
 
 
 def forward(function: Callable[..., Any], /, *args: Any) -> tuple[Any, History]:
@@ -168,22 +176,24 @@ def forward(function: Callable[..., Any], /, *args: Any) -> tuple[Any, History]:
         with session.lock:
             nodes = [None if array is None else read(array).node for array in arrays]
             labels = level.record(filter(None, nodes), session.tape.keeper())
-    return result, History(tuple(level.records), tuple(layouts), tuple(node and labels.get(node) for node in nodes))
+    pairs = zip(arrays, nodes, strict=True)
+    results = tuple(Layout.of(array, labels[node]) if node in labels else None for array, node in pairs)
+    return result, History(tuple(level.records), tuple(layouts), results)
 
 
-def pull(history: History, cotangents: Sequence[Any], like: Sequence[tuple[Any, Any] | None]) -> list[Any]:
-    """A gradient for each leaf of the arguments. `like` has the shape and type of each leaf of the result."""
+def pull(history: History, cotangents: Sequence[Any]) -> list[Any]:
+    """From a cotangent for each leaf of the result, to a gradient for each leaf of the arguments."""
     backward = Backward(current())
-    for label, cotangent, layout in zip(history.results, cotangents, like, strict=True):
-        if label is None or layout is None or cotangent is None:
+    for layout, cotangent in zip(history.results, cotangents, strict=True):
+        if layout is None or cotangent is None:
             continue
-        array, (shape, dtype) = _as_proxy(cotangent), layout
+        array, (label, shape, dtype, *_) = _as_proxy(cotangent), layout
         if array is None or array.shape != shape or not np.can_cast(array.dtype, widened(dtype), "same_kind"):
             raise TypeError(
                 f"a cotangent must be like its result, {dtype} with shape {tuple(map(peek, shape))}, "
                 f"but it is {_described(cotangent)}"
             )
         with backward.recording():
-            backward.add(label, Cotangent(_conjugate(read(array).cast(widened(dtype)))))
+            backward.add(int(label), Cotangent(_conjugate(read(array).cast(widened(dtype)))))
     backward.through_records(list(history.records))
     return _gradients(backward, history.arguments)

@@ -26,7 +26,6 @@ _PICKERS: dict[Any, int] = {
     **dict.fromkeys((operator.getitem, np.take, np.delete, np.repeat, np.resize), 0),
     **dict.fromkeys((np.compress, np.extract), 1),
 }
-_FORMATTERS = (np.array2string, np.array_repr, np.array_str)
 
 
 def call(
@@ -110,7 +109,9 @@ def _by_formula(name: str) -> Callable[[Any], Any]:
 
 
 def _number_functions() -> dict[Any, Callable[..., Any]]:
-    same = "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs copysign degrees radians"
+    same = (
+        "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs copysign degrees radians"
+    )
     renamed = "asin acos atan atan2 asinh acosh atanh"
     by_name: dict[str, Any] = {name: getattr(np, name) for name in f"{same} {renamed} pow fmod".split()}
     by_name |= {"log": _logarithm, "erf": _by_formula("erf"), "erfc": _by_formula("erfc")}

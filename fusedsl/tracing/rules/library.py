@@ -180,11 +180,11 @@ def mutate(function: Callable[..., Any], target: Any, *args: Any) -> None:
     if not is_proxy(target) or target.size == 0:  # an empty result is never computed, so could not raise
         raise NotFusable
     require_writeable(target)
-    write(target, read(library_result(_on_a_copy(function), (target, *args), {}, target.shape, target.dtype)))
+    write(target, read(library_result(on_a_copy(function), (target, *args), {}, target.shape, target.dtype)))
 
 
 @functools.lru_cache(maxsize=256)
-def _on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     def changed(target: Any, *args: Any) -> Any:
         result = target.copy()
         function(result, *args)

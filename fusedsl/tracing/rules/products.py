@@ -131,7 +131,7 @@ def _labels(term: str, rank: int) -> list[Any]:
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
-def _parsed(subscripts: str, arrays: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
+def parsed_subscripts(subscripts: str, arrays: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
     """The labels of each operand and of the result. NumPy has checked the syntax and the ranks."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     inputs = [_labels(term, array.ndim) for term, array in zip(left.split(","), arrays, strict=True)]
@@ -148,7 +148,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
         raise NotFusable("it is given lists of axes, or a path")
     arrays = [as_array(operand) for operand in operands]
     dtype = np.einsum(subscripts, *map(sample, arrays)).dtype
-    inputs, output = _parsed(subscripts, arrays)
+    inputs, output = parsed_subscripts(subscripts, arrays)
     product = _contraction(arrays, inputs, output, dtype)
     if len(arrays) == 1 and not product.summed:
         view = product.spread(arrays[0], inputs[0], output)

@@ -83,6 +83,8 @@ def call_ufunc(
         used = (Term.number(session, True, BOOL) if mask is None else read(mask)).stretched(shape)
         operands[1] = fresh(used.where(term_of(operands[1], types[1]), 0))
     terms = _evaluate(ufunc, operands, types[: ufunc.nin])
+    if session.tape:
+        terms = session.tape.with_meanings(ufunc, operands, types, terms)
     terms = [term.cast(kind) for term, kind in zip(terms, types[ufunc.nin :], strict=True)]
     if session.executor.keeps_calls and out is not None and mask is None and dtype is None:
         own = session.broadcast_shapes((), *(each._shape for each in operands if is_proxy(each)))

@@ -1,0 +1,111 @@
+"""The gradient that PyTorch will ask for, of a function that reads tensors which require one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fusedsl.graph.dtypes import DType, is_inexact, widened
+from fusedsl.graph.gradients.cotangents import Cotangent
+from fusedsl.graph.node import Node
+from fusedsl.graph.views import Order
+from fusedsl.runtime.kinds import kind_of
+from fusedsl.support.keys import Interned
+from fusedsl.support.trees import leaves_of
+from fusedsl.tracing import selections
+from fusedsl.tracing.arrays import current, fresh, read
+from fusedsl.tracing.gradients.backward import Backward
+from fusedsl.tracing.gradients.levels import Level, Record
+from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.session import Session
+from fusedsl.tracing.storage import Storage
+
+
+class Input(Interned):
+    """The label of a tensor that requires grad, and how its gradient is laid out."""
+
+    def __init__(self, label: int, dtype: DType, order: Order) -> None:
+        self.label, self.dtype, self.order = label, dtype, order
+
+
+_input = functools.cache(Input)
+
+
+class Recorded(NamedTuple):
+    """What such a function returns, until its tensors are joined to autograd's graph."""
+
+    result: Any
+    labels: tuple[int | None, ...]  # of the result's leaves
+    tensors: tuple[Any, ...]
+    inputs: tuple[Input, ...]  # for each of those tensors
+    written: tuple[Any, ...]  # tensors that were changed in place
+    written_labels: tuple[int | None, ...]
+    records: tuple[Record, ...]
+    kept_labels: tuple[int | None, ...]
+
+
+class AutogradLevel(Level):
+    """Its arguments are the tensors themselves, wherever the function finds them."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._inputs: dict[Storage, Input] = {}
+
+    def adopt(self, storage: Storage) -> None:
+        if storage not in self._inputs:
+            self.labels[storage] = label = self.new_label()
+            self._inputs[storage] = _input(label, storage.dtype, storage.order)
+            self.session.kinds[storage.real.device] = kind_of(storage.original)
+
+    def concluded(self, result: Any, keeper: Callable[[], Callable[[Node], Any]]) -> Recorded:
+        session, leaves = self.session, leaves_of(result)
+        selections.resolve(leaves)
+        kinds = {kind_of(storage.original) for storage in self._inputs}
+        tensors = [storage for storage in list(session.storages) if kind_of(storage.original) in kinds]
+        written = {storage: session.contents(storage) for storage in tensors if storage in session.changed}
+        nodes = [read(leaf).node if _is_new(leaf, kinds) else None for leaf in leaves]
+        unchanged = {storage.node: storage for storage in tensors if storage not in session.written}
+        copy = keeper()
+
+        def keep(node: Node) -> Any:
+            """Autograd notices if a tensor that it holds is changed, so that needs no copy."""
+            return Proxy(session, unchanged[node]) if node in unchanged else copy(node)
+
+        labels = self.record([*filter(None, nodes), *written.values()], keep)
+        written = {s: node for s, node in written.items() if node in labels or s in self._inputs}
+        return Recorded(
+            result,
+            tuple(node and labels.get(node) for node in nodes),
+            tuple(Proxy(session, storage) for storage in self._inputs),
+            tuple(self._inputs.values()),
+            tuple(Proxy(session, storage) for storage in written),
+            tuple(map(labels.get, written.values())),
+            tuple(self.records),
+            tuple(self.kept_labels),
+        )
+
+
+def _is_new(leaf: Any, kinds: set[Any]) -> bool:
+    """Whether it comes back as a tensor that the caller does not have already."""
+    if not is_proxy(leaf) or not is_inexact(leaf.dtype):
+        return False
+    original = leaf._storage.original
+    return original is None or leaf._is_scalar or (bool(leaf._steps) and kind_of(original) in kinds)
+
+
+def backward(
+    records: tuple[Record, ...], inputs: Sequence[Input], cotangents: Sequence[tuple[int, Any]]
+) -> tuple[Any, ...]:
+    """The body of the backward pass. A gradient is None if no cotangent leads to it."""
+    sweep = Backward(current())
+    with sweep.recording():
+        for label, array in cotangents:
+            sweep.add(int(label), Cotangent(read(array).cast(widened(array.dtype))))
+    sweep.through_records(list(records))
+    with sweep.recording():
+        totals = (sweep.totals.get(each.label) for each in inputs)
+        return tuple(
+            total and fresh(read(total.array).cast(each.dtype), each.order)
+            for total, each in zip(totals, inputs, strict=True)
+        )
