@@ -56,7 +56,7 @@ _forward, _pull = FusedFunction(transforms.forward, {}), FusedFunction(transform
 
 
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """`(f(*args), pullback)`. Given a cotangent like that result, `pullback` gives each argument's gradient."""
+    """`(f(*args), pullback)`. From a cotangent like that result, `pullback` gives the gradients."""
     result, history = _forward(_unwrapped(f, "vjp")[0], *args)
     arguments: list[Any] = []
     of_result, of_arguments = flatten(result, []), flatten(args, arguments)

@@ -17,10 +17,9 @@ import numpy as np
 
 from fusedsl.support.keys import Interned
 from fusedsl.tracing.cut import cut
-
-_GRADIENTS = ("fusedsl.api.gradients", "fusedsl.tracing.gradients")
 from fusedsl.tracing.rules.special import name_in_scipy
 
+_GRADIENTS = ("fusedsl.api.gradients", "fusedsl.tracing.gradients")
 NO_VALUE = vars(np)["_NoValue"]  # how NumPy marks an argument that was left out
 _VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_)
 _SINGLETONS = (None, ..., NotImplemented, NO_VALUE, np.s_, np.index_exp, np.r_, np.c_, np.mgrid, np.ogrid)

@@ -90,8 +90,8 @@ class Tape:
             for level in self.levels if is_seen_elsewhere else ():
                 if level.varies(storage.node) or any(each in level.labels for each in others):
                     raise FusionError(
-                        f"the write to {storage.name!r} at {current_site().location} cannot be differentiated: "
-                        "another array, or code that cannot be traced, sees the same memory"
+                        f"the write to {storage.name!r} at {current_site().location} cannot be "
+                        "differentiated: another array, or code that cannot be traced, sees the same memory"
                     )
 
     def keeper(self) -> Callable[[Node], Any]:
