@@ -1,0 +1,1 @@
+"""Runs a function's rewritten code, and decides what becomes of each thing that it does."""
