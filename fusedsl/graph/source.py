@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from fusedsl.graph.symbolic import Expr, in_order
@@ -23,6 +24,19 @@ class Source:
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(head)
+        self.indent, count = self.indent + "    ", len(self.lines)
+        yield
+        if len(self.lines) == count:
+            self.line("pass")
+        self.indent = self.indent[4:]
+
+    def bind(self, expr: Expr, name: str) -> None:
+        """From here on, this variable holds the expression's value."""
+        self._names[expr] = name
 
     def refer(self, value: Any) -> str:
         if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64):

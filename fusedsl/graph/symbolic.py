@@ -167,6 +167,21 @@ def in_order(roots: Iterable[Any], known: Container[Expr] = ()) -> list[Expr]:
     return sorted(found, key=_serial)
 
 
+def substituted(number: Any, replace: Callable[[int], Any], made: dict[Expr, Any]) -> Any:
+    """`number` with `replace(slot)` for each input. `made` keeps the answers for the next time."""
+    if type(number) is not Expr:
+        return number
+    if number not in made:
+        for expr in in_order([number], made):
+            if expr.op == "given":
+                made[expr] = replace(expr.attr)
+            elif expr.op == "polynomial":
+                made[expr] = sum(product(made[f] for f in factors) * w for factors, w in expr.attr)
+            else:
+                made[expr] = call(expr.op, *(made[a] if type(a) is Expr else a for a in expr.args))
+    return made[number]
+
+
 def mark_dependents(roots: Iterable[Any], is_source: Callable[[Expr], bool], marks: dict[Expr, bool]) -> None:
     """Notes for each expression that `roots` need whether it is a source, or follows from one."""
     for expr in in_order(roots, marks):
