@@ -11,7 +11,7 @@ import numpy as np
 
 from fusedsl.runtime.arrays import ARRAY_TYPES, needs_staging, signature_of
 from fusedsl.runtime.cuda.foreign import QUICK_TYPES, as_device_array, is_device_array
-from fusedsl.runtime.kinds import kind_of
+from fusedsl.runtime.kinds import kind_of, kind_of_type
 from fusedsl.support.keys import exact_key
 from fusedsl.support.trees import Structure, flatten, is_container
 from fusedsl.tracing import purity
@@ -42,9 +42,8 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
     elif kind is float or kind is int:
         return leaf, kind
     elif kind not in ARRAY_TYPES:
-        if library := kind_of(leaf):
-            view = library.view(leaf)
-            return view, (signature_of(view), _provenance(leaf))
+        if library := kind_of_type(kind):
+            return library.keyed(leaf)
         if is_long_list(leaf):
             array = np.array(leaf)
             return array, (signature_of(array), list)

@@ -124,3 +124,8 @@ def test_a_host_array_that_goes_by_value_keeps_its_name():
     x, gain = fusedsl.spec(8, np.float32, "cuda"), np.ones((), np.float32)
     (segment,) = fuse(lambda x, gain: x * gain).plan(x, gain).segments
     assert [value.name for value in segment._scheduled.nest.body.values if value.op == "scalar"] == ["gain"]
+
+
+def test_a_cpu_kernel_names_its_numbers_too():
+    source = fuse(lambda x, rate: x * rate).plan(X, 0.5).kernels[0].source
+    assert '"rate.given" = load' in source and "scalar" not in source

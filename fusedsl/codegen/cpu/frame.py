@@ -41,7 +41,8 @@ class Frame:
         self.first_task, self.end_task = self.function.index(first_task), self.function.index(end_task)
 
         self.buffers = [self._read(POINTER, buffer.name or "buffer") for buffer in body.buffers]
-        self.scalars = [self._read_scalar(dtype) for dtype in body.scalars]
+        names = {value.attr: value.name for value in body.values if value.op == "scalar"}
+        self.scalars = [self._read_scalar(dtype, names.get(at)) for at, dtype in enumerate(body.scalars)]
         self.extents = [self._read_size("extent") for _ in layout.reduced]
         self.strides = [
             [self._read_size("stride", known) for known in pattern] for pattern in layout.patterns
@@ -83,6 +84,7 @@ class Frame:
         self._slots_read += 1
         return known
 
-    def _read_scalar(self, dtype: str) -> Vector:
+    def _read_scalar(self, dtype: str, name: str | None) -> Vector:
         passed = "float64" if dtype in FLOATS else "int64"
-        return self.emit.cast(self.emit.scalar(self._read(element_type(passed), "scalar"), passed), dtype)
+        given = self._read(element_type(passed), f"{name or 'number'}.given")
+        return self.emit.cast(self.emit.scalar(given, passed), dtype)

@@ -21,11 +21,11 @@ ResultKinds = dict[str, Kind | None]
 def kind_of(value: object) -> Kind | None:
     """Subclasses have none: they may mean anything by an operator."""
     array_type: type = type(value)
-    return _kind_of_type(array_type)
+    return kind_of_type(array_type)
 
 
 @lru_cache(maxsize=1024)
-def _kind_of_type(array_type: type) -> Kind | None:
+def kind_of_type(array_type: type) -> Kind | None:
     if array_type is np.memmap:
         return MEMORY_MAPS
     package = str(array_type.__module__).partition(".")[0]
@@ -59,7 +59,7 @@ def result_kinds(arguments: Iterable[tuple[Any, Any]]) -> ResultKinds:
 
 
 def as_result(kinds: Mapping[str, Kind | None], array: Any) -> Any:
-    kind = kinds.get("cpu" if isinstance(array, np.generic) else array.device)
+    kind = kinds.get(getattr(array, "device", "cpu"))  # NumPy 2.0's scalars have none
     return array if kind is None or type(array) is Deferred else kind.wrap(array)
 
 
@@ -97,11 +97,15 @@ def on_streams_of(kinds: Mapping[str, Kind | None]) -> Iterator[None]:
 def with_streams_of(kinds: Mapping[str, Kind | None], run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` inside `on_streams_of`, written out, for a context manager costs as much as a launch."""
     libraries = _by_gpu(kinds)
+    only = libraries[0] if len(libraries) == 1 else None
 
     def run_on_streams(inputs: Any) -> Any:
         before = chosen.by_device
         try:
-            chosen.by_device = _with_libraries(before, libraries)
+            if only and not before:
+                chosen.by_device = {only[0]: only[1].stream(only[0])}
+            else:
+                chosen.by_device = _with_libraries(before, libraries)
             return run(inputs)
         finally:
             chosen.by_device = before

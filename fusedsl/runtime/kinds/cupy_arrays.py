@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from math import prod
+from collections.abc import Hashable
+from math import gcd, prod
 from typing import Any
 
 from fusedsl.runtime.cuda.array import DeviceArray, LibraryMemory
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM
 from fusedsl.runtime.cuda.foreign import require_alignment
 from fusedsl.runtime.cuda.streams import Stream, shareable
-from fusedsl.runtime.kinds.kind import Kind, exportable
+from fusedsl.runtime.kinds.kind import GPU_NAMES, Kind, exportable
 from fusedsl.runtime.launching import Allocation
 
 
@@ -18,16 +19,19 @@ class CupyArrays(Kind):
     def __init__(self) -> None:
         self._default_stream = Stream(LEGACY_STREAM, None, self, LEGACY_STREAM)
 
-    def memory(self, array: Any) -> DeviceArray:
+    def keyed(self, array: Any) -> tuple[DeviceArray, Hashable]:
         # Not through its CUDA Array Interface, which names the stream of the current GPU, or none.
-        data = array.data
-        index = data.device_id
-        home = self.stream(index).home
-        view = DeviceArray(array.shape, array.strides, array.dtype, f"cuda:{index}", data.ptr, home, data)
-        require_alignment(view)
-        return view
+        data, shape, strides, dtype = array.data, array.shape, array.strides, array.dtype
+        index, pointer = data.device_id, data.ptr
+        home = sys.modules["cupy"].cuda.get_current_stream(index).ptr
+        home = shareable(home) if home else LEGACY_STREAM
+        view = DeviceArray(shape, strides, dtype, GPU_NAMES[index], pointer, home, data)
+        if gcd(pointer, *strides) % dtype.alignment:
+            require_alignment(view)
+        return view, (shape, strides, dtype, index, pointer & 15, self)
 
-    view = memory
+    def memory(self, array: Any) -> DeviceArray:
+        return self.keyed(array)[0]
 
     def allocate(self, allocation: Allocation, index: int, stream: Stream) -> LibraryMemory:
         cuda, nbytes = sys.modules["cupy"].cuda, prod(allocation.shape) * allocation.dtype.itemsize
@@ -51,7 +55,7 @@ class CupyArrays(Kind):
 
     def stream(self, index: int) -> Stream:
         current = sys.modules["cupy"].cuda.get_current_stream(index)
-        handle = shareable(current.ptr)
+        handle = shareable(current.ptr) if current.ptr else LEGACY_STREAM
         return self._default_stream if handle == LEGACY_STREAM else Stream(handle, current, self, handle)
 
 

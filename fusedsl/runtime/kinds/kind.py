@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from fusedsl.runtime.arrays import signature_of
 from fusedsl.runtime.cuda.array import DeviceArray, view_of
 from fusedsl.runtime.cuda.streams import DEFAULT, Stream
+
+GPU_NAMES = [f"cuda:{index}" for index in range(256)]  # to format one would be a tenth of a view's cost
 
 
 class Kind:
@@ -30,6 +34,11 @@ class Kind:
     def view(self, array: Any) -> Any:
         """The array's values, which are its memory unless it is lazy."""
         return self.memory(array)
+
+    def keyed(self, array: Any) -> tuple[Any, Hashable]:
+        """Its view, and all of it that a plan depends on. Each warm call asks this of each argument."""
+        view = self.view(array)
+        return view, (signature_of(view), self, self.is_lazy(array))
 
     def wrap(self, view: Any) -> Any:
         """The library's array for a result, ready for use on its current stream."""

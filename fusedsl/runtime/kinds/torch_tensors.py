@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cache, lru_cache
 from math import prod
 from types import SimpleNamespace
@@ -15,9 +16,10 @@ from fusedsl.errors import FusionError
 from fusedsl.runtime.arrays import address_of, may_overlap
 from fusedsl.runtime.cuda.array import DeviceArray, LibraryMemory
 from fusedsl.runtime.cuda.dlpack import bfloat16
+from fusedsl.runtime.cuda.driver import LEGACY_STREAM
 from fusedsl.runtime.cuda.foreign import require_alignment
 from fusedsl.runtime.cuda.streams import Stream, shareable
-from fusedsl.runtime.kinds.kind import Kind, exportable
+from fusedsl.runtime.kinds.kind import GPU_NAMES, Kind, exportable
 from fusedsl.runtime.launching import Allocation
 
 _TYPE_NAMES = """
@@ -97,8 +99,9 @@ class TorchTensors(Kind):
         if not pointer and 0 not in shape:
             raise TypeError("this tensor has no memory of its own for a fused function to read")
         if index >= 0:
-            home = self.stream(index).home
-            view = DeviceArray(shape, strides, dtype, f"cuda:{index}", pointer, home, array, writeable)
+            raw = torch._C._cuda_getCurrentRawStream(index)
+            home = shareable(raw) if raw else LEGACY_STREAM
+            view = DeviceArray(shape, strides, dtype, GPU_NAMES[index], pointer, home, array, writeable)
             if pointer % dtype.itemsize:
                 require_alignment(view)
             return view
@@ -130,6 +133,12 @@ class TorchTensors(Kind):
         values = self.memory(array.resolve_conj().resolve_neg())
         (values.flags if array.is_cpu else values).writeable = False  # a write to this copy would be lost
         return values
+
+    def keyed(self, array: Any) -> tuple[Any, Hashable]:
+        if self.refusal(array) or array.is_conj() or array.is_neg() or not array.is_cuda:
+            return super().keyed(array)
+        view = self.memory(array)
+        return view, (view.shape, view.strides, view.dtype, view.device, view.pointer & 15, self)
 
     def wrap(self, view: Any) -> Any:
         if type(view) is DeviceArray:
