@@ -62,7 +62,7 @@ def converted(leaf: Any) -> tuple[Any, Hashable]:
 def _provenance(original: Any) -> Hashable:
     """What the body and its results make of an array, beyond what its view shows."""
     library = kind_of(original)
-    return (library, library.is_lazy(original)) if library else type(original) is list
+    return (library, library.traits(original)) if library else type(original) is list
 
 
 def trace_key(original: Any, leaf: Any) -> Hashable:

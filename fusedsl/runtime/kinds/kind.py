@@ -31,6 +31,10 @@ class Kind:
         """Whether its values differ from what its memory holds."""
         return False
 
+    def traits(self, array: Any) -> tuple[bool, ...]:
+        """What a trace depends on, beyond what the array's view shows."""
+        return ()
+
     def view(self, array: Any) -> Any:
         """The array's values, which are its memory unless it is lazy."""
         return self.memory(array)
@@ -38,7 +42,7 @@ class Kind:
     def keyed(self, array: Any) -> tuple[Any, Hashable]:
         """Its view, and all of it that a plan depends on. Each warm call asks this of each argument."""
         view = self.view(array)
-        return view, (signature_of(view), self, self.is_lazy(array))
+        return view, (signature_of(view), self, self.traits(array))
 
     def wrap(self, view: Any) -> Any:
         """The library's array for a result, ready for use on its current stream."""

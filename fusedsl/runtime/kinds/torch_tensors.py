@@ -125,6 +125,9 @@ class TorchTensors(Kind):
     def is_lazy(self, array: Any) -> bool:
         return bool(array.is_conj() or array.is_neg())
 
+    def traits(self, array: Any) -> tuple[bool, ...]:
+        return (self.is_lazy(array),)
+
     def view(self, array: Any) -> Any:
         if refusal := self.refusal(array):
             raise refusal
@@ -135,7 +138,14 @@ class TorchTensors(Kind):
         return values
 
     def keyed(self, array: Any) -> tuple[Any, Hashable]:
-        if self.refusal(array) or array.is_conj() or array.is_neg() or not array.is_cuda:
+        """The usual CUDA tensor has no refusal and no trait, and takes a shorter way."""
+        if (
+            not array.is_cuda
+            or (array.requires_grad and torch.is_grad_enabled())
+            or array.is_conj()
+            or array.is_neg()
+            or self.refusal(array)
+        ):
             return super().keyed(array)
         view = self.memory(array)
         return view, (view.shape, view.strides, view.dtype, view.device, view.pointer & 15, self)
