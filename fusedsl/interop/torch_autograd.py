@@ -21,9 +21,8 @@ class FusedCall(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, recorded: Recorded, run_backward: Callable[..., Any], *tensors: Any) -> Any:
         kept = [array for record in recorded.records for array in record.kept]
         given = set(map(id, tensors))
-        labelled = zip(
-            (*leaves_of(recorded.result), *kept), (*recorded.labels, *recorded.kept_labels), strict=True
-        )
+        arrays = leaves_of((recorded.result, recorded.stored, kept))
+        labelled = zip(arrays, (*recorded.labels, *recorded.kept_labels), strict=True)
         outputs = {
             id(array): (array, label)
             for array, label in labelled

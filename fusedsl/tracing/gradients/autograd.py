@@ -36,7 +36,8 @@ class Recorded(NamedTuple):
     """What such a function returns, until its tensors are joined to autograd's graph."""
 
     result: Any
-    labels: tuple[int | None, ...]  # of the result's leaves
+    stored: tuple[Any, ...]  # what the body left in objects that outlive the call
+    labels: tuple[int | None, ...]  # of the leaves of those two
     tensors: tuple[Any, ...]
     inputs: tuple[Input, ...]  # for each of those tensors
     written: tuple[Any, ...]  # tensors that were changed in place
@@ -58,8 +59,10 @@ class AutogradLevel(Level):
             self._inputs[storage] = _input(label, storage.dtype, storage.order)
             self.session.kinds[storage.real.device] = kind_of(storage.original)
 
-    def concluded(self, result: Any, keeper: Callable[[], Callable[[Node], Any]]) -> Recorded:
-        session, leaves = self.session, leaves_of(result)
+    def concluded(
+        self, result: Any, stored: tuple[Any, ...], keeper: Callable[[], Callable[[Node], Any]]
+    ) -> Recorded:
+        session, leaves = self.session, leaves_of((result, stored))
         selections.resolve(leaves)
         kinds = {kind_of(storage.original) for storage in self._inputs}
         tensors = [storage for storage in list(session.storages) if kind_of(storage.original) in kinds]
@@ -76,6 +79,7 @@ class AutogradLevel(Level):
         written = {s: node for s, node in written.items() if node in labels or s in self._inputs}
         return Recorded(
             result,
+            stored,
             tuple(node and labels.get(node) for node in nodes),
             tuple(Proxy(session, storage) for storage in self._inputs),
             tuple(self._inputs.values()),

@@ -173,7 +173,11 @@ def _solve(g: Any, y: Any, position: int, a: Any, b: Any) -> Any:
 
 @_rule(np.linalg.det)
 def _det(g: Any, y: Any, position: int, a: Any) -> Any:
-    return (g * y.conj())[..., None, None] * _adjoint(_inverse(a))
+    """The cofactors. A singular matrix has them too, and they hardly change as its last bits do."""
+    size, count = np.abs(a).max(-1, keepdims=True), positions(a.shape[-1])
+    noise = np.sin((count[:, None] * a.shape[-1] + count + 1.0) ** 2) * 16 * float(np.finfo(a.dtype).eps)
+    a = np.where((y == 0)[..., None, None], a + (np.where(size > 0, size, 1) * noise).astype(a.dtype), a)
+    return (g * _call(np.linalg.det, a).conj())[..., None, None] * _adjoint(_inverse(a))
 
 
 @_rule(np.linalg.slogdet)

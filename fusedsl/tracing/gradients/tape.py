@@ -147,12 +147,12 @@ class Tape:
         """The result of a call that breaks the graph. `run` has NumPy make it."""
         return unfused.call(self.varies, run, operation, function, args, kwargs, mutates)
 
-    def concluded(self, result: Any) -> Any:
+    def concluded(self, result: Any, stored: Sequence[Any] = ()) -> Any:
         """What the outermost function returns: with its history, if PyTorch's autograd needs that."""
         if self._autograd is None:
             return result
         self._check_writes()
-        recorded = self._autograd.concluded(result, self.keeper)
+        recorded = self._autograd.concluded(result, tuple(stored), self.keeper)
         self.levels.clear()
         return recorded
 

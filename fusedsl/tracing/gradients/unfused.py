@@ -76,14 +76,16 @@ def call(
 
 def _picked(function: Any, args: Any, kwargs: Any, at: int) -> Any:
     """The function picks among the elements' positions, and a gather fetches the elements there."""
-    array = args[at]
+    array, indices = args[at], list(filter(is_proxy, leaves_of(args[1:])))
+    if function is operator.getitem and indices and all(map(_is_integer, indices)):  # NumPy gives a view
+        return array[map_leaves(lambda leaf: operator.index(leaf) if is_proxy(leaf) else leaf, args[1])]
     places = positions(array.size).reshape(array.shape)
     picked = current().dispatch(function, (*args[:at], places, *args[at + 1 :]), kwargs)
-    result = np.take(array, picked)
-    key = leaves_of(args[1:])
-    if function is operator.getitem and not any(np.ndim(each) for each in key if is_proxy(each)):
-        result._writeable = False  # NumPy would give a view, and a write to this copy would be lost
-    return result
+    return np.take(array, picked)
+
+
+def _is_integer(index: Any) -> bool:
+    return not index.ndim and index.dtype.kind in "iu"
 
 
 def _partitioned(a: Any, kth: Any, axis: Any = -1, *_: Any, **__: Any) -> Any:

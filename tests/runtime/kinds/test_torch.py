@@ -131,24 +131,12 @@ def test_conjugate_and_negative_bits(x):
     assert_close(z, before)
 
 
-def test_a_tensor_that_requires_grad_is_refused_unless_grad_is_off(x):
-    f = fuse(double)
-    f(x), f(x)
-    x.requires_grad_()
-    for call in (lambda: f(x), lambda: f(x=x * 2), lambda: f(torch.nn.Parameter(x))):
-        for mode in (torch.no_grad, torch.inference_mode):
-            with mode():
-                assert not call().requires_grad
-        with pytest.raises(FusionError, match="requires grad"):
-            call()
-
-
 def test_a_dual_tensor_is_refused(x):
     with torch.autograd.forward_ad.dual_level(), pytest.raises(FusionError, match="tangent"):
         fuse(double)(torch.autograd.forward_ad.make_dual(x, x))
 
 
-def test_a_captured_parameter_is_updated_under_no_grad_and_refused_outside(x):
+def test_a_captured_parameter_is_updated_under_no_grad_and_followed_outside(x):
     model = SimpleNamespace(weight=torch.nn.Parameter(torch.zeros_like(x)))
 
     @fuse
@@ -166,8 +154,7 @@ def test_a_captured_parameter_is_updated_under_no_grad_and_refused_outside(x):
     with torch.no_grad():
         assert_close(scaled(x), x * model.weight)
     for f in (scaled, fuse(lambda x: model.weight * x)):
-        with pytest.raises(FusionError, match="requires grad"):
-            f(x)
+        assert_close(torch.autograd.grad(f(x).sum(), model.weight)[0], x)
     assert_close(fuse(lambda x: x * model.weight.detach())(x), x * model.weight.detach())
 
 
@@ -183,8 +170,7 @@ def test_a_method_of_a_module(x):
 
     with torch.no_grad():
         assert_close(Scale()(x), torch.tanh(x * (x + 1)))
-    with pytest.raises(FusionError, match="requires grad"):
-        Scale()(x)
+    assert Scale()(x).requires_grad
 
 
 def test_state_that_the_body_stores_is_a_tensor(x):
