@@ -84,10 +84,11 @@ def real_values(proxy: Proxy, *, exposing: bool) -> Any:
     return values
 
 
-def handed_over(proxy: Proxy, kind: Kind) -> Any:
+def handed_over(proxy: Proxy, kind: Kind, cuts_gradient: bool = False) -> Any:
     """The real array as `kind`, whose library may keep it and change it."""
     session, storage = proxy._session, proxy._storage
-    session.tape.release(proxy)
+    if not cuts_gradient:
+        session.tape.release(proxy)
     cause = "an array goes to code that cannot be traced"
     session.flush(Break("", session.op_count, current_site().location, cause, proxy.device))
     values = _real(proxy)

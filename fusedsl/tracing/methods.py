@@ -19,7 +19,7 @@ def expose(array: Any) -> Any:
     """The real host array, for code that we cannot see."""
 
 
-def hand_over(array: Any, kind: Any) -> Any:
+def hand_over(array: Any, kind: Any, cuts_gradient: bool = False) -> Any:
     """The real array, as that kind, for its library's code."""
 
 

@@ -117,7 +117,8 @@ class Proxy:
             if hasattr(self.__class__, name):
                 return methods.unknown_attribute(self, name)
             if (kind := self._kind()) and kind.has_attribute(name):  # such as a tensor's `numpy`
-                return getattr(self._session.dispatch(methods.hand_over, (self, kind), {}), name)
+                real = self._session.dispatch(methods.hand_over, (self, kind, kind.cuts_gradient(name)), {})
+                return getattr(real, name)
         raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
 
     def _kind(self) -> Kind | None:

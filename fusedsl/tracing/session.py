@@ -150,8 +150,10 @@ class Session(Builder):
         return self.arrays[storage.slot]
 
     def contents(self, storage: Storage) -> Node:
-        if storage.node is not None:
-            return storage.node
+        node = storage.node or self._loaded(storage)
+        return self.tape.as_operand(node) if self.site and self.tape else node
+
+    def _loaded(self, storage: Storage) -> Node:
         array, slot = self.described(storage), storage.slot
         device = None if storage.movable else array.device
         if storage.exposed:  # it may change before the flush
@@ -167,6 +169,8 @@ class Session(Builder):
     # Writes
 
     def write(self, storage: Storage, contents: Node) -> None:
+        if self.tape:
+            contents = self.tape.as_written(storage, contents)
         if storage.real is not None:
             if contents.device not in (None, storage.real.device) and (
                 contents.shape or contents.device != "cpu"

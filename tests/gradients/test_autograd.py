@@ -115,14 +115,42 @@ def test_a_write_in_place_is_followed_but_not_to_a_leaf():
         scale(x, y)
 
 
-def test_the_body_may_detach_and_turn_grad_off():
-    def f(x):
-        with torch.no_grad():
-            scale = np.abs(x).max()
-        return x * x.detach() / scale
+def detaches(x):
+    return x * x.detach() + (x * x).detach() * x.numel()
 
-    x = leaf(4)
-    assert_close(torch.autograd.grad(fuse(f)(x).sum(), x)[0], x / x.abs().max())
+
+def first_reads_with_grad_off(x):
+    with torch.no_grad():
+        scale = abs(x).max()
+    return x * x / scale
+
+
+def repeats_with_grad_off(x):
+    y = x * x
+    with torch.no_grad():
+        z = x * x + y
+        if z.sum() > 0:
+            z += 1
+    return y * z
+
+
+def writes_with_grad_off(x):
+    y = x * 2
+    with torch.no_grad():
+        y[1:] -= x[1:] * x[1:]
+        x *= 0.5
+    return y * y * x
+
+
+@pytest.mark.parametrize(
+    "function", [detaches, first_reads_with_grad_off, repeats_with_grad_off, writes_with_grad_off]
+)
+def test_the_body_may_stop_a_gradient(function):
+    fused, ours, theirs = fuse(function), leaf(4), leaf(4)
+    for _ in range(3):
+        got, want = fused(ours), function(theirs)
+        assert_close((got, ours), (want, theirs))
+        assert_close(torch.autograd.grad(got.sum(), ours), torch.autograd.grad(want.sum(), theirs))
 
 
 def test_a_function_of_torchs_in_the_body_is_an_error():

@@ -3,7 +3,6 @@
 import math
 import pickle
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -193,5 +192,3 @@ def diffuse(u, rate, steps):
     for _ in range(steps):
         u = u + rate * (np.roll(u, 1) + np.roll(u, -1) - 2 * u) - 0.001 * np.sin(u)
     return (u * u).sum()
-
-

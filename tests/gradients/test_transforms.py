@@ -6,7 +6,6 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from support.compare import fetched, normal, placed
 from support.differences import check_gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -44,6 +45,12 @@ def kind_in(package: str) -> Kind | None:
 
         return TORCH
     return CUPY if package in ("cupy", "cupyx") else None
+
+
+def records_gradients() -> bool:
+    """Whether PyTorch's autograd does, at this moment."""
+    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return bool(is_enabled and is_enabled())
 
 
 def result_kinds(arguments: Iterable[tuple[Any, Any]]) -> ResultKinds:

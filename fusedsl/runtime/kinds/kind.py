@@ -31,8 +31,12 @@ class Kind:
         """Whether its values differ from what its memory holds."""
         return False
 
-    def needs_gradient(self, array: Any) -> bool:
-        """Whether the library will, at this moment, want the gradient of what is computed from it."""
+    def requires_gradient(self, array: Any) -> bool:
+        """Whether the library wants the gradient of what is computed from it, while it records any."""
+        return False
+
+    def cuts_gradient(self, attribute: str) -> bool:
+        """Whether no gradient is meant to flow through this attribute of an array."""
         return False
 
     def traits(self, array: Any) -> tuple[bool, ...]:

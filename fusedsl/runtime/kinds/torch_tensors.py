@@ -120,15 +120,18 @@ class TorchTensors(Kind):
     def is_lazy(self, array: Any) -> bool:
         return bool(array.is_conj() or array.is_neg())
 
-    def needs_gradient(self, array: Any) -> bool:
-        return bool(array.requires_grad and torch.is_grad_enabled())
+    def requires_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad)
+
+    def cuts_gradient(self, attribute: str) -> bool:
+        return attribute in ("detach", "dim", "numel", "is_cuda", "is_cpu", "is_contiguous")
 
     def traits(self, array: Any) -> tuple[bool, ...]:
-        needs_gradient = self.needs_gradient(array)
+        needs_gradient = array.requires_grad and torch.is_grad_enabled()
         return self.is_lazy(array), needs_gradient, needs_gradient and _is_of_leaf(array)
 
     def require_changeable(self, array: Any) -> None:
-        if self.needs_gradient(array) and _is_of_leaf(array):
+        if array.requires_grad and torch.is_grad_enabled() and _is_of_leaf(array):
             raise RuntimeError(
                 "a leaf tensor that requires grad, or a view of one, cannot be written in place"
             )

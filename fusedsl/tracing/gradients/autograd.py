@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class AutogradLevel(Level):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._inputs: dict[Storage, Input] = {}
+        self.rewritten: weakref.WeakSet[Storage] = weakref.WeakSet()  # while autograd was recording
 
     def adopt(self, storage: Storage) -> None:
         if storage not in self._inputs:
@@ -66,7 +68,7 @@ class AutogradLevel(Level):
         selections.resolve(leaves)
         kinds = {kind_of(storage.original) for storage in self._inputs}
         tensors = [storage for storage in list(session.storages) if kind_of(storage.original) in kinds]
-        written = {storage: session.contents(storage) for storage in tensors if storage in session.changed}
+        written = {storage: session.contents(storage) for storage in tensors if storage in self.rewritten}
         nodes = [read(leaf).node if _is_new(leaf, kinds) else None for leaf in leaves]
         unchanged = {storage.node: storage for storage in tensors if storage not in session.written}
         copy = keeper()
@@ -80,7 +82,7 @@ class AutogradLevel(Level):
         return Recorded(
             result,
             stored,
-            tuple(node and labels.get(node) for node in nodes),
+            tuple(labels.get(node) if node else None for node in nodes),
             tuple(Proxy(session, storage) for storage in self._inputs),
             tuple(self._inputs.values()),
             tuple(Proxy(session, storage) for storage in written),

@@ -12,9 +12,9 @@ import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import DType, is_inexact
-from fusedsl.graph.node import Node, Operation
+from fusedsl.graph.node import Meaning, Node, Operation
 from fusedsl.graph.terms import Term
-from fusedsl.runtime.kinds import kind_of
+from fusedsl.runtime.kinds import kind_of, records_gradients
 from fusedsl.tracing.arrays import fresh
 from fusedsl.tracing.gradients import autograd, ufuncs, unfused
 from fusedsl.tracing.gradients.levels import Level
@@ -32,6 +32,7 @@ class Tape:
         self._session = session
         self.levels: list[Level] = []  # the outermost first
         self._autograd: autograd.AutogradLevel | None = None
+        self._serves_autograd = records_gradients()
         # A matrix that each turn of a loop reads is copied only once.
         self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
 
@@ -51,17 +52,36 @@ class Tape:
         """Whether it is an array through which a gradient may flow."""
         if not is_proxy(value) or not is_inexact(value.dtype):
             return False
-        if not self.levels and (is_untraced(value) or not _needs_gradient(value._storage)):
+        if not self.levels and (is_untraced(value) or not self._needs_gradient(value._storage)):
             return False
         with self._session.lock:
             node = self._session.contents(value._storage)
-            return any(level.varies(node) for level in self.levels)
+            return any(level.varies(node) for level in self.levels if not self._is_paused(level))
+
+    def _needs_gradient(self, storage: Storage) -> bool:
+        kind = kind_of(storage.original) if self._serves_autograd else None
+        return kind is not None and kind.requires_gradient(storage.original)
+
+    def _is_paused(self, level: Level) -> bool:
+        """Whether the body has turned this gradient off, with `torch.no_grad`."""
+        return level is self._autograd and not records_gradients()
+
+    def _is_hidden(self, node: Node | None) -> bool:
+        """Whether it varies, but only for a gradient that is turned off."""
+        if not (self._autograd and self._is_paused(self._autograd) and self._autograd.varies(node)):
+            return False
+        if any(level.varies(node) for level in self.levels[1:]):
+            raise FusionError(
+                f"torch.no_grad at {current_site().location} is inside a function that fusedsl.grad "
+                "differentiates, and hides a value from only one of two gradients. Use detach()"
+            )
+        return True
 
     # What the session reports
 
     def note_input(self, storage: Storage, node: Node) -> None:
         """`node` is what the storage has in memory."""
-        if _needs_gradient(storage):
+        if self._needs_gradient(storage):
             if self._autograd is None:
                 self._autograd = autograd.AutogradLevel(self._session)
                 self.levels.insert(0, self._autograd)
@@ -114,6 +134,16 @@ class Tape:
 
     # What the session asks
 
+    def as_operand(self, node: Node) -> Node:
+        return self._session.graph.alias(node, Meaning("constant", ())) if self._is_hidden(node) else node
+
+    def as_written(self, storage: Storage, new: Node) -> Node:
+        """A write that autograd does not see leaves an array's history as it was."""
+        if self._autograd and not self._is_paused(self._autograd):
+            self._autograd.rewritten.add(storage)
+        old = storage.node
+        return self._session.graph.alias(new, Meaning("copy", (old,))) if old and self._is_hidden(old) else new
+
     def release(self, array: Any, use: str = "goes to code that cannot be traced") -> None:
         """Raises if the array must not leave the trace."""
         if self.varies(array):
@@ -155,8 +185,3 @@ class Tape:
         recorded = self._autograd.concluded(result, tuple(stored), self.keeper)
         self.levels.clear()
         return recorded
-
-
-def _needs_gradient(storage: Storage) -> bool:
-    kind = kind_of(storage.original)
-    return kind is not None and kind.needs_gradient(storage.original)
