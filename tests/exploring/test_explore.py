@@ -98,7 +98,7 @@ def test_the_panel_redraws_and_refuses(cuda_compiler):
 
 
 def test_a_function_with_no_kernel_has_nothing_to_explore():
-    found = explore(np.sort, normal(9))
+    found = explore(np.sort, normal(99))
     assert not found.best and "No segment" in repr(found) and "No segment" in found._repr_html_()
     with pytest.raises(ValueError, match="no fused segment"):
         found.plot()
