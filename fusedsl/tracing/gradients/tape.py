@@ -142,7 +142,9 @@ class Tape:
         if self._autograd and not self._is_paused(self._autograd):
             self._autograd.rewritten.add(storage)
         old = storage.node
-        return self._session.graph.alias(new, Meaning("copy", (old,))) if old and self._is_hidden(old) else new
+        return (
+            self._session.graph.alias(new, Meaning("copy", (old,))) if old and self._is_hidden(old) else new
+        )
 
     def release(self, array: Any, use: str = "goes to code that cannot be traced") -> None:
         """Raises if the array must not leave the trace."""
