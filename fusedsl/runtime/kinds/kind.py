@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from fusedsl.runtime.arrays import signature_of
 from fusedsl.runtime.cuda.array import DeviceArray, view_of
 from fusedsl.runtime.cuda.streams import DEFAULT, Stream
+
+GPU_NAMES = [f"cuda:{index}" for index in range(256)]  # to format one would be a tenth of a view's cost
 
 
 class Kind:
@@ -27,8 +31,12 @@ class Kind:
         """Whether its values differ from what its memory holds."""
         return False
 
-    def needs_gradient(self, array: Any) -> bool:
-        """Whether the library will, at this moment, want the gradient of what is computed from it."""
+    def requires_gradient(self, array: Any) -> bool:
+        """Whether the library wants the gradient of what is computed from it, while it records any."""
+        return False
+
+    def cuts_gradient(self, attribute: str) -> bool:
+        """Whether no gradient is meant to flow through this attribute of an array."""
         return False
 
     def traits(self, array: Any) -> tuple[bool, ...]:
@@ -41,6 +49,11 @@ class Kind:
     def view(self, array: Any) -> Any:
         """The array's values, which are its memory unless it is lazy."""
         return self.memory(array)
+
+    def keyed(self, array: Any) -> tuple[Any, Hashable]:
+        """Its view, and all of it that a plan depends on. Each warm call asks this of each argument."""
+        view = self.view(array)
+        return view, (signature_of(view), self, self.traits(array))
 
     def wrap(self, view: Any) -> Any:
         """The library's array for a result, ready for use on its current stream."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ class Recorded(NamedTuple):
     """What such a function returns, until its tensors are joined to autograd's graph."""
 
     result: Any
-    labels: tuple[int | None, ...]  # of the result's leaves
+    stored: tuple[Any, ...]  # what the body left in objects that outlive the call
+    labels: tuple[int | None, ...]  # of the leaves of those two
     tensors: tuple[Any, ...]
     inputs: tuple[Input, ...]  # for each of those tensors
     written: tuple[Any, ...]  # tensors that were changed in place
@@ -51,6 +53,7 @@ class AutogradLevel(Level):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._inputs: dict[Storage, Input] = {}
+        self.rewritten: weakref.WeakSet[Storage] = weakref.WeakSet()  # while autograd was recording
 
     def adopt(self, storage: Storage) -> None:
         if storage not in self._inputs:
@@ -58,12 +61,14 @@ class AutogradLevel(Level):
             self._inputs[storage] = _input(label, storage.dtype, storage.order)
             self.session.kinds[storage.real.device] = kind_of(storage.original)
 
-    def concluded(self, result: Any, keeper: Callable[[], Callable[[Node], Any]]) -> Recorded:
-        session, leaves = self.session, leaves_of(result)
+    def concluded(
+        self, result: Any, stored: tuple[Any, ...], keeper: Callable[[], Callable[[Node], Any]]
+    ) -> Recorded:
+        session, leaves = self.session, leaves_of((result, stored))
         selections.resolve(leaves)
         kinds = {kind_of(storage.original) for storage in self._inputs}
         tensors = [storage for storage in list(session.storages) if kind_of(storage.original) in kinds]
-        written = {storage: session.contents(storage) for storage in tensors if storage in session.changed}
+        written = {storage: session.contents(storage) for storage in tensors if storage in self.rewritten}
         nodes = [read(leaf).node if _is_new(leaf, kinds) else None for leaf in leaves]
         unchanged = {storage.node: storage for storage in tensors if storage not in session.written}
         copy = keeper()
@@ -76,7 +81,8 @@ class AutogradLevel(Level):
         written = {s: node for s, node in written.items() if node in labels or s in self._inputs}
         return Recorded(
             result,
-            tuple(node and labels.get(node) for node in nodes),
+            stored,
+            tuple(labels.get(node) if node else None for node in nodes),
             tuple(Proxy(session, storage) for storage in self._inputs),
             tuple(self._inputs.values()),
             tuple(Proxy(session, storage) for storage in written),
