@@ -40,6 +40,10 @@ class Facts:
                     values[expr] = expr.op(*(values[a] if type(a) is Expr else a for a in expr.args))
         return values[number]
 
+    def assume(self, expr: Expr, value: Any) -> None:
+        """The caller has worked it out already, and to do so again would repeat its warnings."""
+        self._values[expr] = value
+
     def peek_all(self, numbers: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(map(self.peek, numbers))
 
@@ -47,7 +51,7 @@ class Facts:
         """The value, which later calls must repeat."""
         value = self.peek(number)
         if type(number) is Expr:
-            if type(value) in (int, bool):
+            if type(value) in (int, bool, type):
                 self.guards[number] = value
             else:
                 self.guards[call(exact_key, number)] = exact_key(value)

@@ -61,10 +61,7 @@ def _varies(session: Session, literal: Any) -> bool:
     if session.site is None:
         return False
     session.literal_count += 1
-    place, seen, key = (session.site, session.literal_count), session.executor.literals, exact_key(literal)
-    if seen.setdefault(place, key) != key:
-        seen[place] = None
-    return seen[place] is None
+    return session.recorder.varies((session.site, session.literal_count), exact_key(literal))
 
 
 def constant_array(values: np.ndarray[Any, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tracing import breaks, lazy, lists, methods, purity, selections
+from fusedsl.tracing import breaks, lazy, methods, selections, windows
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -22,77 +23,95 @@ from fusedsl.tracing.rules.library import recorded_call
 from fusedsl.tracing.rules.table import STEERED_RULES, Rule
 from fusedsl.tracing.session import NotFusable, Session, active
 from fusedsl.tracing.sites import Site, current_site
-from fusedsl.tracing.substitutes import numpy_namespace
 
-MAX_OPS_IN_A_GRAPH = 50_000  # past this, what was recorded runs, and the function goes on in pieces
 MAX_KNOWN_SIZE = 4096
+_NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+_NEVER_FAIL = ("sort", "argsort", "matmul", "dot", "einsum", "median", "nanmedian")  # of the library's ops
 
 
 def dispatch(
     session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if function is methods.namespace:
-        return numpy_namespace()
+    if not session.is_open or function is methods.unseen:
+        return session.outside.forwarded(function, args, kwargs)
     if session.site is not None:  # a rule is composing its function from others
         return _by_rule(function, args, kwargs)
     token = active.set(session)
     try:
-        if function in (methods.demand, methods.expose):
-            return breaks.real_values(args[0], exposing=function is methods.expose)
-        if function is methods.hand_over:
-            return breaks.handed_over(*args)
+        session.begin_call()
+        if function is methods.demand:
+            return breaks.demanded(*args)
+        args, kwargs = session.outside.as_operands(function, args, kwargs)
         return _user_call(session, function, args, kwargs)
     finally:
         active.reset(token)
 
 
 def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    real_arrays: dict[int, Any] = {}  # by the id of the proxy that each gets for this call
-
-    def traced(leaf: Any) -> Any:
-        if is_proxy(leaf):
-            leaf._owner.require_usable()
-            return leaf
-        if type(leaf) is lists.LongList:  # a keyword, or an item of a list
-            return leaf.copy()
-        if (proxy := breaks.entered(session, leaf)) is not leaf:
-            real_arrays[id(proxy)] = leaf
-        return proxy
-
-    if any(isinstance(arg, list) for arg in args):
-        args = lists.as_operands(function, args, kwargs)
-    args, kwargs = map_leaves(traced, (tuple(args), kwargs))
-    if (steered := STEERED_RULES.get(function)) and _accepts(steered, len(args), tuple(kwargs)):
-        with contextlib.suppress(NotFusable):
-            return steered(*args, **kwargs)
-    operands, writes = leaves_of((args, kwargs)), session.write_count
+    outside = session.outside
+    operands = outside.leaves((args, kwargs))
+    foreign = next((each for each in operands if not outside.is_operand(each)), None)
+    if foreign is None:
+        if (steered := STEERED_RULES.get(function)) and _accepts(steered, len(args), tuple(kwargs)):
+            with contextlib.suppress(NotFusable):
+                return steered(*args, **kwargs)
+        if function in (operator.getitem, operator.setitem) and windows.applies(function, *args[:2]):
+            return windows.indexed(function, *args)
     site = current_site()
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
+    cause = "" if foreign is None else f"{operation.name}: it was given a {type(foreign).__name__} that cannot be traced"
+    if not cause:
+        try:
+            result = _recorded(session, operation, site, function, args, kwargs)
+        except NotFusable as refusal:
+            cause = f"{operation.name}: {refusal}" if refusal.args else f"{operation.name} has no fusion rule"
+    if cause:  # outside the handler, so that NumPy's own errors have no context of ours
+        selections.resolve(operands)
+        result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
+    made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
+    makes_array = any(not any(each is operand for operand in operands) for each in made)
+    session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
+    return result
+
+
+def _recorded(session: Session, operation: Operation, site: Site, function: Any, args: Any, kwargs: Any) -> Any:
+    """An op that fails for some data comes after all effects before it, and runs at once inside a `try`."""
+    outside, operands, writes = session.outside, leaves_of((args, kwargs)), session.write_count
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
         if session.executor.deferrer and function not in MUTATORS and "out" not in kwargs:
             args, kwargs = selections.handed_on((args, kwargs))
             operands = leaves_of((args, kwargs))
         selections.resolve(operands)
-    try:
+    is_settled = False
+    if (function in MUTATORS or "out" in kwargs) and any(map(_may_be_out_of_range, operands[1:])):
+        is_settled = True
+        outside.before_failure()
+    while True:
+        if session.has_pending_effects:
+            session.catch_up(each._storage for each in operands if type(each) is Proxy or "_storage" in getattr(each, "__dict__", ()))
+        checks = len(session.checks)
         with _recording(session, operation, site):
             result = lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs)
-    except NotFusable as refusal:
-        cause = f"{operation.name}: {refusal}" if refusal.args else f"{operation.name} has no fusion rule"
-    else:
-        cause = ""
-    if cause:  # outside the handler, so that NumPy's own errors have no context of ours
-        selections.resolve(operands)
-        result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
-    elif not lazy_rule:
-        result = _with_known_values(function, args, kwargs, operands, result)
-    makes_array = any(is_proxy(each) and not any(each is x for x in operands) for each in leaves_of(result))
-    session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
-    if session.write_count > writes:
-        session.settle_writes()
-    if session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH:
+        is_library = operation.name not in _NEVER_FAIL and any(n and n.op == "library" for n in operation.results)
+        may_fail = is_library or len(session.checks) > checks
+        if not may_fail or is_settled or function in MUTATORS or "out" in kwargs or not outside.must_wait():
+            break
+        del session.checks[checks:], result
+        operation, is_settled = Operation(operation.index, operation.name, site.location, site.variable), True
+        outside.before_failure()
+    if may_fail:
+        session.may_fail = True
+        session.kept += [each._storage for each in leaves_of(result) if is_library and is_proxy(each)]
+        if outside.is_handled():
+            session.flush(at_once=True)
+    if session.tape and session.write_count > writes and any(map(session.aliases, session.written)):
         session.flush()
-    return map_leaves(lambda leaf: real_arrays.get(id(leaf), leaf), result) if real_arrays else result
+    return result if lazy_rule else _with_known_values(function, args, kwargs, operands, result)
+
+
+def _may_be_out_of_range(operand: Any) -> bool:
+    return type(operand) is Proxy and operand.dtype.kind in "iu"
 
 
 @contextlib.contextmanager
@@ -106,7 +125,6 @@ def _recording(session: Session, operation: Operation, site: Site) -> Iterator[N
         raise
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
         del session.checks[checks:]
-        session.failure = error
         if type(error) is ValueError and "broadcast" in str(error):
             error.args = (f"{operation.name}: {error} at {operation.location}",)
         elif not isinstance(error, DeviceMismatchError):
@@ -120,9 +138,9 @@ def _by_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = rule_for(function)
     if rule is None:
         raise NotFusable
-    if {"raise", "call"} & set(np.geterr().values()):
+    if current().outside.reports_float_errors():
         raise NotFusable("np.errstate asks for floating-point errors, which kernels do not report")
-    kwargs = {name: value for name, value in kwargs.items() if value is not purity.NO_VALUE}
+    kwargs = {name: value for name, value in kwargs.items() if value is not _NO_VALUE}
     if not _accepts(rule, len(args), tuple(kwargs)):
         raise NotFusable("its rule does not cover these arguments")
     return rule(*args, **kwargs)

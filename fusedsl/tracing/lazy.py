@@ -20,7 +20,7 @@ class Untraced(Proxy):
     """
 
     def __init__(self, session: Session, array: Any) -> None:
-        self._owner, self._array = session, array
+        self._session, self._array = session, array
         self._steps, self._order, self._is_scalar, self._writeable = (), None, False, True
 
     @property
@@ -49,10 +49,10 @@ def is_lazy_array(session: Session, leaf: Any) -> bool:
     return deferrer is not None and deferrer.is_lazy(leaf)
 
 
-def proxy_for(session: Session, array: Any, *, writeable: bool = True) -> Proxy:
+def proxy_for(session: Session, array: Any, name: str) -> Proxy:
     assert session.executor.deferrer
     deferred = session.executor.deferrer.adopted(array)
     if type(deferred) is not Deferred:
         return Untraced(session, array)
     storage = next((each for each in list(session.storages) if each.real is deferred), None)
-    return Proxy(session, storage or session.mirror(deferred, original=array), writeable=writeable)
+    return Proxy(session, storage or session.mirror(deferred, original=array, origin=array, name=name))

@@ -8,23 +8,27 @@ from typing import Any
 
 import numpy as np
 
-# These four mark requests of the session. `dispatch` answers them, and never calls them.
+# These two mark requests of the session. `dispatch` answers them, and never calls them.
 
 
-def demand(array: Any) -> Any:
-    """A copy of the values on the host, for Python to look at."""
+def demand(function: Any, array: Any, *args: Any) -> Any:
+    """What a pure function makes of the values, on the host."""
 
 
-def expose(array: Any) -> Any:
-    """The real host array, for code that we cannot see."""
+def unseen(array: Any) -> Any:
+    """The real array, for code that was handed a proxy past the hooks."""
 
 
-def hand_over(array: Any, kind: Any, cuts_gradient: bool = False) -> Any:
-    """The real array, as that kind, for its library's code."""
+def on_values(function: Callable[..., Any], array: Any, *args: Any) -> Any:
+    return array._session.dispatch(demand, (function, array, *args), {})
 
 
-def namespace() -> Any:
-    """NumPy, with the functions that never dispatch replaced."""
+def element(array: Any) -> Any:
+    return array[()]
+
+
+def call_method(array: Any, name: str, *args: Any) -> Any:
+    return getattr(array, name)(*args)
 
 
 def astype(
@@ -69,7 +73,7 @@ def _on_values(name: str) -> Callable[..., Any]:
             return tape.converted(array, name, args)
         if name == "tobytes":
             tape.release(array, "becomes bytes")
-        return getattr(array._session.dispatch(demand, (array,), {}), name)(*args, **kwargs)
+        return on_values(call_method, array, name, *args, *kwargs.values())  # `order` is the only keyword
 
     return method
 
@@ -105,9 +109,3 @@ PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "imag": np.imag,
     "strides": _calling(strides),
 }
-
-
-def unknown_attribute(array: Any, name: str) -> Any:
-    """An attribute of the real array, such as `flags` or `flat`."""
-    real = array._session.dispatch(expose, (array,), {})
-    return getattr(real[()] if array._is_scalar else real, name)

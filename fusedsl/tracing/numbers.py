@@ -1,4 +1,7 @@
-"""Stands in for a size or a number argument, so that one trace serves all its values."""
+"""Stands in for a size, or for a number that varies, so that one trace serves all its values.
+
+A string or a range that is made from such a number has the same kind of stand-in.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,14 @@ from fusedsl.tracing.sites import current_site
 
 PYTHON_NUMBERS = (int, float, complex)
 _EXACT_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
+_SURE = (operator.add, operator.sub, operator.mul, operator.neg)  # on floats: they give one, and never raise
 
 
 def is_number(value: Any) -> bool:
     """A Python or NumPy scalar, or a stand-in for one."""
     kind = type(value)
-    return kind is SymbolicNumber or issubclass(
-        kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars())
-    )
+    kind = type(value._value) if kind is SymbolicNumber else kind
+    return issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars()))
 
 
 def _other_scalars() -> type:
@@ -33,10 +36,10 @@ def _other_scalars() -> type:
 class SymbolicNumber:
     """It is no subclass of int or float, whose values C code would read unseen."""
 
-    __slots__ = ("_expr", "_session", "_stretch", "_value")
+    __slots__ = ("_expr", "_session", "_slots", "_value")
 
     def __init__(self, session: Session, expr: Expr, value: Any) -> None:
-        self._session, self._stretch, self._expr, self._value = session, session.stretch, expr, value
+        self._session, self._slots, self._expr, self._value = session, session.slots, expr, value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -89,21 +92,33 @@ def peek(value: Any) -> Any:
 
 
 def symbolic(value: Any) -> Any:
-    """The expression behind a stand-in. One from before a break, or of another trace, is its value."""
+    """The expression behind a stand-in, in terms of the program that is being recorded."""
     if type(value) is not SymbolicNumber:
         return value
     session = value._session
-    return value._expr if value._stretch == session.stretch and active.get() is session else force(value)
+    if not session.is_open:
+        return value._value
+    if value._slots is not session.slots:
+        value._expr, value._slots = session.imported(operand_of(value)), session.slots
+    return value._expr
+
+
+def operand_of(value: Any) -> Any:
+    """The same in terms of the recorder's registers."""
+    return value._slots.exported(value._expr) if type(value) is SymbolicNumber else value
 
 
 def force(value: Any) -> Any:
     """The value, which later calls must repeat to reuse the trace."""
     if type(value) is not SymbolicNumber:
         return value
-    with value._session.lock:
-        if value._stretch == value._session.stretch:
-            value._session.facts.force(value._expr)
+    value._session.facts.force(symbolic(value))
     return value._value
+
+
+def varies(value: Any) -> bool:
+    """Whether it may differ between calls whose arrays have the same sizes."""
+    return type(value) is SymbolicNumber and value._session.slots.varies(symbolic(value), value._session.arrays)
 
 
 def stand_in(session: Session, number: Any) -> Any:
@@ -135,52 +150,40 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _computed(session: Session, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-    value = function(*map(peek, operands))
     exprs = [symbolic(operand) for operand in operands]
     if not any(type(expr) is Expr for expr in exprs):
-        return value
+        return function(*map(peek, operands))
+    try:
+        value = function(*map(peek, operands))
+    except Exception:  # a handler may catch it, in a trace that is then for these values alone
+        for operand in operands:
+            force(operand)
+        raise
     if function in _EXACT_ON_SIZES and all(type(peek(operand)) is int for operand in operands):
+        if function in (operator.floordiv, operator.mod):
+            session.facts.equal(exprs[1], 0)
         return stand_in(session, function(*exprs))
-    if not is_number(value) and not isinstance(value, tuple):
+    is_tuple = type(value) is tuple and all(map(is_number, value))
+    if not (is_number(value) or is_tuple or type(value) in (str, range)):
         return function(*map(force, operands))
-    expr = call(function, *exprs)
-    if isinstance(value, tuple):
-        return tuple(stand_in(session, call(operator.getitem, expr, at)) for at in range(len(value)))
+    expr = call(session.outside.under_errstate(function), *exprs)
+    session.facts.assume(expr, value)
     if isinstance(value, bool | np.bool_):
         session.facts.force(call(bool, expr))
         return value
-    if not isinstance(function, np.ufunc) and function not in (
-        float,
-        math.sqrt,
-        operator.mul,
-        operator.truediv,
-    ):
-        session.facts.force(call(type, expr))  # 2 ** n is a float for n < 0, and max() may give either side
+    # 2 ** n is a float for n < 0. And so each call works it out in time to meet its errors.
+    if function not in _SURE or not all(type(peek(operand)) is float for operand in operands):
+        session.facts.force(call(type, expr))
+    if is_tuple:
+        return tuple(stand_in(session, call(operator.getitem, expr, at)) for at in range(len(value)))
     return named(SymbolicNumber(session, expr, value), "" if session.site else current_site().variable)
-
-
-def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, keeping symbolic numbers symbolic."""
-
-    def on_numbers(*args: Any, **kwargs: Any) -> Any:
-        if (session := active.get()) and (differentiable := session.tape.substitute(function, args)):
-            return differentiable(*args, **kwargs)
-        return (
-            compute(function, *args)
-            if not kwargs and all(map(is_number, args))
-            else function(*args, **kwargs)
-        )
-
-    return on_numbers
 
 
 def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def method(self: SymbolicNumber, other: Any) -> Any:
-        if type(other) is not list and other.__class__ is list:  # a long list's stand-in
-            other = other.copy()
-        if type(other) in (list, tuple, str):  # repetition, or a comparison that is simply false
+        if type(other) in (list, tuple):  # repetition, or a comparison that is simply false
             return function(other, force(self)) if reflected else function(force(self), other)
-        if not is_number(other):
+        if not is_number(other) and type(peek(other)) not in (str, range):
             return NotImplemented
         return compute(function, other, self) if reflected else compute(function, self, other)
 
@@ -218,7 +221,7 @@ def _define_operators() -> None:
         math.ceil,
         math.trunc,
     )
-    methods |= {function.__name__: lifted(function) for function in unary}
+    methods |= {f.__name__: lambda self, *rest, f=f: compute(f, self, *rest) for f in unary}
     forcing: tuple[Any, ...] = (operator.index, int, float, complex, hash, repr, str, format)
     methods |= {f.__name__: lambda self, *rest, f=f: f(force(self), *rest) for f in forcing}
     for name, method in methods.items():

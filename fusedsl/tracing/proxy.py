@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import DType, native
 from fusedsl.graph.symbolic import Shape
 from fusedsl.graph.views import Order
 from fusedsl.runtime.kinds import kind_of
-from fusedsl.runtime.kinds.cupy_arrays import CUPY
 from fusedsl.runtime.kinds.kind import Kind
 from fusedsl.tracing import methods
 from fusedsl.tracing.numbers import force, peek, stand_in
@@ -38,24 +36,20 @@ class Proxy:
         is_scalar: bool = False,
         writeable: bool = True,
     ) -> None:
-        self._owner, self._storage, self._steps = session, storage, steps
+        self._session, self._storage, self._steps = session, storage, steps
         self._order = order if steps else storage.order
         self._is_scalar, self._writeable = is_scalar, writeable
         if steps:
             session.views[id(self)] = self
 
     @property
-    def _session(self) -> Session:
-        self._owner.require_usable()
-        return self._owner
-
-    @property
     def _shape(self) -> Shape:
         if self._steps:
             return self._steps[-1].shape
-        with self._owner.lock:
-            storage = self._storage
-            return storage.node.shape if storage.node else self._session.described(storage).shape
+        storage = self._storage
+        if not self._session.is_open:
+            return storage.real.shape  # type: ignore[no-any-return]
+        return storage.node.shape if storage.node else self._session.described(storage).shape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -64,7 +58,7 @@ class Proxy:
     @property
     def dtype(self) -> DType:
         """Rules see the native type, in which kernels get a byte-swapped array."""
-        return self._stored_dtype if self._owner.site is None else native(self._stored_dtype)
+        return self._stored_dtype if self._session.site is None else native(self._stored_dtype)
 
     @property
     def _stored_dtype(self) -> DType:
@@ -73,19 +67,7 @@ class Proxy:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        session = self._session
-        with session.lock:
-            return tuple([stand_in(session, extent) for extent in self._shape])
-
-    @shape.setter
-    def shape(self, shape: Any) -> None:
-        reshaped = methods.reshape(self, shape)
-        if reshaped._storage is not self._storage:
-            raise AttributeError(
-                "Incompatible shape for in-place modification. Use `.reshape()` to make a copy."
-            )
-        self._steps, self._order = reshaped._steps, reshaped._order
-        self._session.views[id(self)] = self
+        return tuple([stand_in(self._session, extent) for extent in self._shape])
 
     @property
     def ndim(self) -> int:
@@ -105,20 +87,18 @@ class Proxy:
 
     @property
     def device(self) -> str:
-        with self._owner.lock:
-            return self._session.contents(self._storage).device or self._session.default_device
+        storage = self._storage
+        if storage.real is not None and not (storage.movable and self._session.is_open):
+            return storage.real.device  # type: ignore[no-any-return]
+        return self._session.contents(storage).device or self._session.default_device
 
     def __getattr__(self, name: str) -> Any:
         if name in methods.PROPERTIES:
             return methods.PROPERTIES[name](self)
         if name in methods.METHODS:
             return methods.METHODS[name].__get__(self)
-        if not name.startswith("_"):
-            if hasattr(self.__class__, name):
-                return methods.unknown_attribute(self, name)
-            if (kind := self._kind()) and kind.has_attribute(name):  # such as a tensor's `numpy`
-                real = self._session.dispatch(methods.hand_over, (self, kind, kind.cuts_gradient(name)), {})
-                return getattr(real, name)
+        if not name.startswith("_") and not self._session.is_open:
+            return self._session.dispatch(getattr, (self, name), {})
         raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
 
     def _kind(self) -> Kind | None:
@@ -127,16 +107,6 @@ class Proxy:
         if storage is not None and storage.original is not None:
             return kind_of(storage.original)
         return kinds.get(self.device) if any(kinds.values()) else None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("real", "imag"):
-            getattr(self, name)[...] = value
-        elif name.startswith("_") or name == "shape":
-            object.__setattr__(self, name, value)
-        elif name == "flat":
-            self.flat[:] = value
-        else:
-            raise FusionError(f"an array's {name!r} cannot be assigned inside a fused function")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self._session.dispatch(
@@ -147,19 +117,10 @@ class Proxy:
         return self._session.dispatch(function, args, kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return self._session.dispatch(methods.namespace, (), {})
+        return np
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(self._session.dispatch(methods.expose, (self,), {}), dtype, copy=copy)
-
-    def __cupy_get_ndarray__(self) -> Any:
-        """Asked for by CuPy's kernels, where code that cannot be watched calls them."""
-        if self.device == "cpu":
-            raise TypeError("CuPy does not take an array that is on the host")
-        return self._session.dispatch(methods.hand_over, (self, CUPY), {})
-
-    def __buffer__(self, flags: int) -> memoryview:
-        return memoryview(self.__array__())
+        return np.array(self._session.dispatch(methods.unseen, (self,), {}), dtype, copy=copy)
 
     def __getitem__(self, key: Any) -> Any:
         return self._session.dispatch(operator.getitem, (self, key), {})
@@ -173,8 +134,6 @@ class Proxy:
     def __iter__(self) -> Iterator[Any]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        if not self._steps and (node := self._storage.node) and node.op == "iota":
-            return iter(np.arange(len(self)))  # a loop counter, which Python will want to look at
         return (self[at] for at in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
@@ -187,23 +146,22 @@ class Proxy:
         return copy.copy(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._session.tape.release(self, "is pickled")
-        return self._session.dispatch(methods.demand, (self,), {}).__reduce_ex__(protocol)
+        return self._session.dispatch(methods.unseen, (self,), {}).__reduce_ex__(protocol)
 
     def __hash__(self) -> int:
         if not self._is_scalar:
             raise TypeError("unhashable type: 'numpy.ndarray'")
-        return hash(self._session.dispatch(methods.demand, (self,), {}))
+        return hash(methods.on_values(methods.element, self))
 
     def __index__(self) -> int:
         # NumPy tries this on every index, so an array must refuse it with no graph break.
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return int(self._session.dispatch(methods.demand, (self,), {}))
+        return int(methods.on_values(int, self))
 
     def __round__(self, digits: Any = None) -> Any:
         if digits is None or not self._is_scalar:
-            return round(self._session.dispatch(methods.demand, (self,), {}), digits)
+            return methods.on_values(round, self, digits)
         return np.round(self, digits)
 
 
@@ -224,7 +182,7 @@ def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
         if defers or (outranks and not kind_of(other)):
             return NotImplemented
         if ufunc is np.multiply and self._is_scalar and isinstance(other, list | tuple):
-            return other * self._session.dispatch(methods.demand, (self,), {})  # which repeats it
+            return other * methods.on_values(methods.element, self)  # which repeats it
         if ufunc in (np.equal, np.not_equal) and isinstance(other, str | bytes):
             return np.full_like(self, ufunc is np.not_equal, dtype=bool)
         squares_booleans = ufunc is np.power and form == "" and self.dtype == bool and not self._is_scalar
@@ -239,9 +197,7 @@ def _operator(ufunc: Any, form: str) -> Callable[..., Any]:
 
 def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Proxy, *rest: Any) -> Any:
-        if function in (float, complex):
-            self._session.tape.release(self, "becomes a Python number")
-        return function(self._session.dispatch(methods.demand, (self,), {}), *rest)
+        return force(methods.on_values(function, self, *rest))
 
     return method
 

@@ -16,7 +16,7 @@ from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Operation
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import breaks, methods
-from fusedsl.tracing.arrays import fresh, read
+from fusedsl.tracing.arrays import current, fresh, read
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -43,7 +43,7 @@ class Selection(Proxy):
     def __init__(
         self, dense: Any, mask: Any, after: int, location: str, base: Selection | None = None
     ) -> None:
-        self._owner, self._dense, self._mask, self._after = dense._session, dense, mask, after
+        self._session, self._dense, self._mask, self._after = dense._session, dense, mask, after
         self._location, self._is_scalar, self._writeable = location, False, True
         self._base = base  # of a view, whose steps are not known until that is resolved
         self._views: list[tuple[weakref.ref[Selection], Any]] = []  # each with its key
@@ -319,7 +319,7 @@ def _is_elementwise(function: Any, args: Any, kwargs: Any) -> bool:
         and not is_number(args[1])
         and getattr(args[1], "dtype", np.dtype(int)).kind == "i"
     )
-    is_fused = rule_for(function) is not None and not {"raise", "call"} & set(np.geterr().values())
+    is_fused = rule_for(function) is not None and not current().outside.reports_float_errors()
     return is_ufunc and is_fused and not may_raise and set(kwargs) <= {"out"}
 
 

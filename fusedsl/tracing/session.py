@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fusedsl.errors import FusionError
 from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import native
 from fusedsl.graph.node import Node
 from fusedsl.graph.program import InputArray, Program
+from fusedsl.graph.symbolic import Expr, given
 from fusedsl.graph.views import Order, order_of
-from fusedsl.runtime.arrays import may_overlap, needs_staging, snapshot
+from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of
+from fusedsl.tracing.replay.recorder import Recorder
+from fusedsl.tracing.replay.slots import Slots
+from fusedsl.tracing.replay.tree import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
@@ -27,6 +30,14 @@ active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
 class NotFusable(Exception):
     """A rule does not cover this use of its function, so the graph breaks and NumPy runs it."""
+
+
+class Unwind(BaseException):
+    """Ends a run of the body, none of whose handlers may act. Each hook raises it again."""
+
+    def __init__(self, error: BaseException | None = None, reason: str = "") -> None:
+        self.error = error  # of an op from before those handlers; without one, the function is to run plain
+        self.reason = reason
 
 
 class Break(NamedTuple):
@@ -45,11 +56,14 @@ class Executor(Protocol):
     deferrer: Deferrer | None  # in a call on lazy arrays
     keeps_calls: bool  # whether options may send fusable operations to NumPy
     fastmath: bool
+    may_run_plain: bool  # whether the undecorated function could take over
     warned_about: set[str]
-    literals: dict[tuple[Site, int], Any]  # the number last seen at each place, or None if it varies
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
         """The program's results. Nothing is recorded after the `last` one."""
+
+    def plans(self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds) -> Plans:
+        """For later calls of the program, whose sizes must pass these guards."""
 
     def allow_break(self, event: Break) -> None:
         """Raises if the graph must not break."""
@@ -61,28 +75,26 @@ class Executor(Protocol):
 
 
 class Session(Builder):
+    outside: Any  # the way to all that is not traced: `capture.outside.Outside`
+
     def __init__(
         self,
         executor: Executor,
+        recorder: Recorder,
         dispatch: Callable[..., Any],
         unwrap: Callable[[Any], Any],
-        inputs: list[Any],
-        default_device: str,
         tape_for: Callable[[Session], Any],
     ) -> None:
         super().__init__(unwrap)
-        self.executor, self.default_device = executor, default_device
-        self._dispatch = dispatch
+        self.executor, self.recorder, self._dispatch = executor, recorder, dispatch
+        self.devices: set[str] = set()  # of the arguments
         self.is_open = True
-        self.lock = threading.RLock()  # threads that the body starts take turns at recording
-        self.stretch = 0  # counts the flushes, after each of which inputs are numbered anew
-        self.has_flushed = False
-        self.op_count = 0
-        self.write_count = 0
-        self._unsettled: dict[Storage, None] = {}  # written since `settle_writes`
+        self.unwinding: Unwind | None = None
+        self.lock = threading.RLock()
+        self.flush_count = self.op_count = self.write_count = 0
+        self.call_count = self._made_in_call = 0  # of the user's array calls, and of storages in the latest
         self.site: Site | None = None  # of the user's call that is being recorded
         self.literal_count = 0
-        self.failure: BaseException | None = None  # the last error that shapes or types decided
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # proxies, by id
         self.written: dict[Storage, None] = {}
@@ -90,52 +102,67 @@ class Session(Builder):
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
         self.behind_copies: list[Any] = []  # the memory of lazy arrays, whose values were copied
         self.tape = tape_for(self)  # false while no gradient is being taken
-        self._next_stretch(inputs)
+        self._next_program()
 
-    def _next_stretch(self, inputs: list[Any]) -> None:
+    @property
+    def default_device(self) -> str:
+        """Where to make what depends on no argument: the arguments' device, if they agree on one."""
+        return next(iter(self.devices)) if len(self.devices) == 1 else "cpu"
+
+    @property
+    def has_pending_effects(self) -> bool:
+        return bool(self.written or self._sealed_writes or self.may_fail)
+
+    def _next_program(self) -> None:
         self.facts.forget_inputs()
-        self.stretch += 1
-        self.begin(inputs)
+        self.begin([])
+        self.slots = Slots(self.recorder, self.facts)
         self.first_op = self.op_count
+        self.may_fail = False  # whether an op that was recorded raises for some data
+        self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
         self._sealed_writes: list[Storage] = []
-        self._read: list[Storage] = []  # kept alive, for a later write may overlap one
+        self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
 
     def close(self) -> None:
-        """Proxies and stand-ins that outlive the call must not keep its arrays alive."""
-        self.is_open, self.failure = False, None
-        self.changed, self.behind_copies = {}, []
-        for storage in list(self.storages):
-            storage.real = storage.original = None
-        self._next_stretch([])
+        """From here on, a proxy that is left forwards to its real array."""
+        self.is_open, self.changed, self.behind_copies = False, {}, []
+        self._next_program()
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.lock:
-            self.require_usable()
             return self._dispatch(self, function, args, kwargs)
 
-    def require_usable(self) -> None:
-        if not self.is_open:
-            raise FusionError(
-                "this array was made inside a fused function and kept after the call ended, so it "
-                "has no data; return it from the function instead"
-            )
-        if (current := active.get()) is not self and current is not None and current.is_open:
-            raise FusionError(
-                "this array belongs to another fused function, which is still being traced; "
-                "pass it to this one as an argument"
-            )
+    def begin_call(self) -> None:
+        self.call_count, self._made_in_call = self.call_count + 1, 0
+
+    def observed(self, function: Callable[[], Any], what: str) -> Any:
+        """A setting of the process, which later calls must find the same."""
+        return self.recorder.guard_value(self.recorder.read(function), f"{what} changed")
 
     # Inputs and nodes
 
+    def new_input(self, value: Any) -> Expr:
+        return given(self.slots.add(value))
+
+    def imported(self, operand: Any) -> Any:
+        """A number of the recorder's, as one of the program's."""
+        return self.slots.imported(operand, self._describe_if_array)
+
+    def _describe_if_array(self, slot: int) -> None:
+        if type(self.inputs[slot]) in ARRAY_TYPES and slot not in self.arrays:
+            self.describe(slot, self.slots.name(slot))
+
     def track(self, storage: Storage) -> Storage:
         self.storages[storage] = None
+        self._made_in_call += 1
+        storage.tag = self.call_count, self._made_in_call
         return storage
 
-    def mirror(self, array: Any, **fields: Any) -> Storage:
-        """A storage for an array that exists already."""
-        order = order_of(array.shape, array.strides)
-        dtype = native(array.dtype)
-        storage = Storage(dtype, order, real=array, is_swapped=dtype is not array.dtype, **fields)
+    def mirror(self, source: Any, **fields: Any) -> Storage:
+        """A storage for an array that exists already, which this operand gives."""
+        array = self.recorder.value(source)
+        order, dtype = order_of(array.shape, array.strides), native(array.dtype)
+        storage = Storage(dtype, order, real=array, source=source, is_swapped=dtype is not array.dtype, **fields)
         if (kind := kind_of(storage.original)) and kind.is_lazy(storage.original):
             self.behind_copies.append(kind.memory(storage.original))
         return self.track(storage)
@@ -143,10 +170,9 @@ class Session(Builder):
     def described(self, storage: Storage) -> InputArray:
         """A mirrored array as one of the program's inputs."""
         if storage.slot is None:
-            storage.slot = self.new_input(storage.real).attr
+            storage.slot = self.slots.add(storage.source)
         if storage.slot not in self.arrays:
             self.describe(storage.slot, storage.name)
-            self._read += [] if storage.exposed else [storage]
         return self.arrays[storage.slot]
 
     def contents(self, storage: Storage) -> Node:
@@ -154,15 +180,10 @@ class Session(Builder):
         return self.tape.as_operand(node) if self.site and self.tape else node
 
     def _loaded(self, storage: Storage) -> Node:
-        array, slot = self.described(storage), storage.slot
+        array, version = self.described(storage), (storage.slot, len(self.pieces))
         device = None if storage.movable else array.device
-        if storage.exposed:  # it may change before the flush
-            slot = self.new_input(snapshot(storage.real)).attr
-            self.describe(slot, storage.name)
-            node = self.graph.add("input", (), array.shape, array.dtype, (slot, 0), device)
-        else:
-            version = slot, len(self.pieces)
-            node = storage.node = self.graph.add("input", (), array.shape, array.dtype, version, device)
+        node = storage.node = self.graph.add("input", (), array.shape, array.dtype, version, device)
+        self._read[storage] = None
         self.tape.note_input(storage, node)
         return node
 
@@ -178,7 +199,7 @@ class Session(Builder):
                 where = f"{self.provenance(contents)} on {contents.device}"
                 raise self.mismatch([f"{storage.name!r} on {storage.real.device}", where])
             self.described(storage)
-            self.written[storage] = self._unsettled[storage] = None
+            self.written[storage] = self._read[storage] = None
             self.write_count += 1
         storage.node, storage.known = contents, None
 
@@ -191,51 +212,47 @@ class Session(Builder):
                 f"{storage.name!r} cannot be written: a tensor with its conjugate or negative bit set views "
                 "that memory. Pass the tensor's resolve_conj().resolve_neg()"
             )
+        if self.behind_copies:
+            self.recorder.give_up("it writes to an array, and reads a tensor whose conjugate or negative bit is set")
         if kind:
             kind.require_changeable(storage.original)
-            self.changed[storage] = storage.original
+            self.changed[storage] = storage.origin
 
     def aliases(self, storage: Storage) -> list[Storage]:
         mirrors = (other for other in list(self.storages) if other is not storage and other.real is not None)
         return [other for other in mirrors if may_overlap(storage.real, other.real)]
 
-    def settle_writes(self) -> None:
-        """After each operation: make its writes visible to whatever else sees the same memory."""
-        unsettled, self._unsettled = self._unsettled, {}
-        for storage in filter(self.written.__contains__, unsettled):
-            aliases = self.aliases(storage)
-            if any(each.exposed or (aliases and needs_staging(each.real)) for each in (storage, *aliases)):
-                return self.flush()
-            if aliases:
-                return self.flush() if self.tape else self._seal_live()
+    def catch_up(self, storages: Iterable[Storage]) -> None:
+        """Before an op uses these: carry out the recorded writes that it would see in another array."""
+        mirrors = [storage for storage in storages if storage.real is not None]
+        for target in [*self.written, *self._sealed_writes] if mirrors else ():
+            for other in mirrors:
+                if other is not target and may_overlap(other.real, target.real):
+                    if self.tape or needs_staging(other.real) or needs_staging(target.real):
+                        return self.flush()
+                    if target in self.written:
+                        return self._seal_live()
         return None
 
-    def catch_up(self, array: Any) -> None:
-        """Before a real array enters the trace: carry out the recorded writes that it would see."""
+    def require_unwritten(self, storage: Storage) -> None:
+        """Before the host reads a mirrored array: flushes if a recorded write could change it."""
         targets = [*self.written, *self._sealed_writes]
-        if any(may_overlap(storage.real, array) for storage in targets):
+        if any(may_overlap(storage.real, target.real) for target in targets) or storage in self.written:
             self.flush()
-
-    def expose(self, storage: Storage) -> None:
-        """Code that we cannot see is about to get at this array."""
-        self.catch_up(storage.real)
-        if storage.slot is not None:  # what was recorded reads the values as they are now
-            self.inputs[storage.slot] = snapshot(storage.real)
-        storage.exposed, storage.node, storage.slot, storage.known = True, None, None, None
+        else:
+            self.slots.guard_overlaps([storage.source], [target.source for target in targets])
 
     # Running what was recorded
 
-    def seal(self, wanted: Iterable[tuple[Node, Order]]) -> list[Node]:
+    def _seal(self, wanted: Iterable[tuple[Node, Order]]) -> list[Node]:
         """End a piece, with the writes so far."""
         wanted = list(wanted)  # before the writes, which it may read, are cleared
         writes = []
         for storage in self.written:
             assert storage.slot is not None and storage.node is not None
-            aliases = self.aliases(storage)
-            slots = tuple(alias.slot for alias in aliases if alias.slot is not None)
-            self.arrays[storage.slot] = self.arrays[storage.slot]._replace(overlaps=slots)
             writes.append((storage.slot, storage.node))
-            for each in (storage, *aliases):
+        for storage in self.written:
+            for each in (storage, *self.aliases(storage)):
                 each.node = None
         self._sealed_writes += self.written
         self.written = {}
@@ -243,44 +260,85 @@ class Session(Builder):
 
     def _seal_live(self) -> None:
         pending = [s for s in list(self.storages) if s.real is None and s.node not in self._claimed]
-        nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
+        nodes = self._seal((self.contents(storage), storage.order) for storage in pending)
         for storage, node in zip(pending, nodes, strict=True):
             storage.node = node
 
-    def program(self) -> Program:
-        first_op = self.first_op if self.executor.keeps_effects and not self.executor.keeps_calls else 0
-        return self.finish(self.default_device, first_op)
+    def flush(self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False) -> None:
+        """Run all that was recorded. From here on, each live proxy mirrors a real array.
 
-    def run(self, *, last: bool = False) -> Sequence[Any]:
-        has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
-        return self.executor.run(self.program(), self.inputs, last=last) if has_work else ()
-
-    def flush(self, event: Break | None = None) -> None:
-        """Run all that was recorded. From here on, each live proxy mirrors a real array."""
+        The `last` flush computes only those. An error is raised `at_once` if it belongs to the latest op.
+        """
+        recorder, is_replayed = self.recorder, self.recorder.is_behind
         if event:
             self.executor.allow_break(event)
         recording, self.graph.recording = self.graph.recording, None
         if self.tape:
             self.tape.before_flush(event)
-        pending = [storage for storage in list(self.storages) if storage.real is None]
-        nodes = self.seal((self.contents(storage), storage.order) for storage in pending)
-        if not self.has_flushed:
-            for storage in list(self.storages):
-                if storage.real is not None and not storage.exposed:
-                    storage.real = self.executor.workable(storage.real)
-                    if storage.slot is not None:
-                        self.inputs[storage.slot] = storage.real
-        self.has_flushed = True
-        for proxy in list(self.views.values()):
-            proxy._steps = tuple(step.evaluated(self.facts.peek) for step in proxy._steps)
+        live = list(self.storages) if last is None else dict.fromkeys([*last, *self.kept])
+        pending = [storage for storage in live if storage.real is None]
+        nodes = self._seal((self.contents(storage), storage.order) for storage in pending)
         try:
-            arrays = self.run()
+            results = self._launched(pending, is_last=last is not None)
+        except Exception as error:
+            if at_once:
+                self._drop_failed(pending)
+                raise
+            self.unwinding = Unwind(error)
+            raise self.unwinding from None
         finally:
-            if event:
+            if event and not is_replayed:
                 self.executor.note_break(event)
-        for storage, node, array in zip(pending, nodes, arrays, strict=True):
-            storage.real, storage.movable = array, node.device is None and type(array) is np.ndarray
-        for storage in list(self.storages):
-            storage.node = storage.slot = None
-        self._next_stretch([])
+        for storage, node in zip(pending, nodes, strict=True):
+            if storage.tag in results:
+                storage.source = results[storage.tag]
+                storage.real = array = recorder.value(storage.source)
+                storage.movable = node.device is None and type(array) is np.ndarray
+        self._carry_over()
         self.graph.recording = recording
+
+    def _launched(self, pending: list[Storage], *, is_last: bool) -> dict[Hashable, Expr]:
+        recorder, executor, written = self.recorder, self.executor, list(dict.fromkeys(self._sealed_writes))
+        self.flush_count += 1
+        has_work = any(piece.results or piece.writes or piece.checks for piece in self.pieces)
+        if recorder.is_behind:
+            return recorder.launched(self.flush_count, has_work)
+        if not has_work:
+            self.slots.export_guards(self.arrays)
+            return {}
+        for storage in written:
+            assert storage.slot is not None
+            slots = tuple(other.slot for other in self._read if other is not storage and other.slot is not None and may_overlap(other.real, storage.real))
+            self.arrays[storage.slot] = self.arrays[storage.slot]._replace(overlaps=slots)
+            if not is_last:
+                self.make_private(storage)
+        first_op = self.first_op if executor.keeps_effects and not executor.keeps_calls else 0
+        program, inputs = self.finish(self.default_device, first_op), self.inputs
+        sizes = self.slots.export_number_guards(self.arrays)
+        self.slots.guard_overlaps([each.source for each in written], [each.source for each in self._read])
+        plans, tags = executor.plans(program, inputs, sizes, dict(self.kinds)), tuple(s.tag for s in pending)
+        step = Launch(plans, tuple(self.slots.sources), 0, tags, self.flush_count)
+        return recorder.launch(step, lambda: executor.run(program, inputs, last=is_last))
+
+    def make_private(self, storage: Storage) -> None:
+        """Before an array may change, which in a dry run the caller's must not."""
+        if not storage.is_private and (copy := self.executor.workable(storage.real)) is not storage.real:
+            storage.real = storage.source = copy
+            storage.is_private, storage.origin = True, None
+            if storage.slot is not None:
+                self.inputs[storage.slot] = copy
+
+    def _carry_over(self) -> None:
+        """Starts the next program, in whose terms the views that live on must be put."""
+        slots = self.slots
+        for storage in list(self.storages):
+            storage.node, storage.slot = None if storage.real is not None else storage.node, None
+        self._next_program()
+        for proxy in list(self.views.values()):
+            proxy._steps = tuple(step.evaluated(lambda n: self.imported(slots.exported(n))) for step in proxy._steps)
+
+    def _drop_failed(self, pending: list[Storage]) -> None:
+        """All before the op that failed was run earlier, so only its own results are missing."""
+        for storage in pending:
+            del self.storages[storage]
+        self._carry_over()

@@ -14,6 +14,7 @@ import numpy as np
 from fusedsl.support.folders import PACKAGE
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, os.path.dirname(np.__file__)))
+_AFTER_A_HOOK = ("PUSH_NULL", "SWAP", "PRECALL", "CALL")  # that only fetch the result of a call
 
 
 class Site(NamedTuple):
@@ -22,12 +23,40 @@ class Site(NamedTuple):
     variable: str
 
 
-def current_site() -> Site:
+def users_frame() -> FrameType:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
+    return frame
+
+
+def current_site() -> Site:
+    frame = users_frame()
     variable = _assignments(frame.f_code).get(frame.f_lasti, "")
     return Site(f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_lasti, variable)
+
+
+def is_handled(outermost: FrameType | None) -> bool:
+    """Whether an error here would meet a `try` or `with` in a frame below that one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not outermost:
+        code = frame.f_code
+        if not code.co_filename.startswith(_LIBRARIES) and any(frame.f_lasti in each for each in _handled(code)):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@lru_cache(maxsize=512)
+def _handled(code: CodeType) -> list[range]:
+    """Generators and comprehensions have handlers of the compiler's own, which only pass an error on."""
+    entries = [(range(e.start, e.end), e.target) for e in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
+
+    def catches(target: int) -> bool:
+        is_users = dis.opname[code.co_code[target]] == "PUSH_EXC_INFO"
+        return is_users or any(catches(outer) for span, outer in entries if target in span and outer != target)
+
+    return [span for span, target in entries if catches(target)]
 
 
 def identifier(text: object) -> str:
@@ -45,5 +74,6 @@ def _assignments(code: CodeType) -> dict[int, str]:
         if instruction.opname.startswith("STORE_FAST"):
             name = instruction.argval if isinstance(instruction.argval, str) else instruction.argval[0]
             names |= dict.fromkeys(range(previous, instruction.offset, 2), identifier(name))
-        previous = instruction.offset
+        if instruction.opname not in _AFTER_A_HOOK:
+            previous = instruction.offset
     return names

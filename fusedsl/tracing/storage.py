@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,10 +27,12 @@ class Storage:
     slot: int | None = None  # of `real` among the program's inputs
     name: str = "array"
     original: Any = None  # what the caller gave, of which `real` may be a view
-    origin_slot: int | None = None  # of a captured `original` among the program's inputs
+    source: Any = None  # the recorder's operand for `real`
+    origin: Any = None  # and that for `original`
+    tag: Hashable = None  # by which another run of the body knows it
     is_swapped: bool = False  # `real` has the other byte order, and `dtype` is the native one
     movable: bool = False  # a host array that is uploaded where a device needs it
-    exposed: bool = False  # code that we cannot see holds `real`, and may read or change it at any time
+    is_private: bool = False  # `real` is a dry run's copy
     known: np.ndarray[Any, Any] | None = None  # its contents, where they depend on no argument
 
 

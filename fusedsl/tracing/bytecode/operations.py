@@ -89,6 +89,11 @@ def enter(manager: Any) -> tuple[Any, Any]:
     return begin(), end
 
 
+def iterator(items: Any) -> Any:
+    """For a loop, which the interpreter itself will advance."""
+    return iter(items)
+
+
 def as_iterable(items: Any) -> Any:
     """Before the interpreter itself goes through the items."""
     return items

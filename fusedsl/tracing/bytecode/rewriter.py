@@ -44,7 +44,7 @@ _REPLACED: dict[str, tuple[Any, int]] = {
     "UNARY_NOT": (operator.not_, 1),
     "TO_BOOL": (operator.truth, 1),
     "BINARY_SUBSCR": (operator.getitem, 2),
-    "GET_ITER": (iter, 1),
+    "GET_ITER": (ops.iterator, 1),
     "GET_YIELD_FROM_ITER": (ops.delegate, 1),
     "FORMAT_SIMPLE": (format, 1),
     "FORMAT_WITH_SPEC": (format, 2),

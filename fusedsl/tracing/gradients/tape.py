@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ class Tape:
         self._session = session
         self.levels: list[Level] = []  # the outermost first
         self._autograd: autograd.AutogradLevel | None = None
-        self._serves_autograd = records_gradients()
+        self._serves_autograd = "torch" in sys.modules and session.observed(records_gradients, "PyTorch's grad mode")
         # A matrix that each turn of a loop reads is copied only once.
         self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
 
@@ -64,7 +65,7 @@ class Tape:
 
     def _is_paused(self, level: Level) -> bool:
         """Whether the body has turned this gradient off, with `torch.no_grad`."""
-        return level is self._autograd and not records_gradients()
+        return level is self._autograd and not self._session.observed(records_gradients, "PyTorch's grad mode")
 
     def _is_hidden(self, node: Node | None) -> bool:
         """Whether it varies, but only for a gradient that is turned off."""
@@ -106,12 +107,11 @@ class Tape:
             others = self._session.aliases(storage)
             for each in (storage, *others):
                 self._copies.pop(each, None)
-            is_seen_elsewhere = others or storage.exposed
-            for level in self.levels if is_seen_elsewhere else ():
+            for level in self.levels if others else ():
                 if level.varies(storage.node) or any(each in level.labels for each in others):
                     raise FusionError(
                         f"the write to {storage.name!r} at {current_site().location} cannot be "
-                        "differentiated: another array, or code that cannot be traced, sees the same memory"
+                        "differentiated: another array sees the same memory"
                     )
 
     def keeper(self) -> Callable[[Node], Any]:

@@ -12,7 +12,7 @@ from fusedsl.graph.gradients.cotangents import Cotangent
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tracing import breaks, methods
+from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import as_array, current, fresh, read
 from fusedsl.tracing.gradients.backward import Backward, Held
 from fusedsl.tracing.gradients.levels import Level, Record
@@ -22,7 +22,7 @@ from fusedsl.tracing.proxy import is_proxy
 
 def call_user(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The one place where a function that is being differentiated is called."""
-    return function(*args, **kwargs)
+    return current().outside.call(function, *args, **kwargs)
 
 
 class Layout(NamedTuple):
@@ -54,7 +54,6 @@ def _conjugate(term: Term) -> Term:
 
 def _as_proxy(leaf: Any) -> Any:
     """None for what is neither an array nor a number."""
-    leaf = breaks.entered(current(), leaf)
     if is_number(leaf) and not is_proxy(leaf):
         return fresh(read(as_array(leaf)), scalar=True)
     return leaf if is_proxy(leaf) else as_array(leaf.copy()) if isinstance(leaf, list) else None
@@ -85,7 +84,7 @@ def _marked(level: Level, argument: Any, position: int, layouts: list[Layout]) -
             level.add_source(source := session.graph.alias(read(array).node), label)
         return fresh(Term(session, source), array._order, scalar=array._is_scalar)
 
-    return map_leaves(mark, argument)
+    return map_leaves(mark, level.session.outside.opened(argument, wholly=True))
 
 
 def _gradients(backward: Backward, layouts: Sequence[Layout]) -> list[Any]:
@@ -94,7 +93,7 @@ def _gradients(backward: Backward, layouts: Sequence[Layout]) -> list[Any]:
         arrays = [layout.gradient(backward.totals.get(int(layout.label))) for layout in layouts]
     # A host scalar goes to a device by value, and its gradient has to come back.
     return [
-        session.dispatch(methods.demand, (array,), {})
+        methods.on_values(methods.element, array)
         if array.device != layout.device and not session.tape.varies(array)
         else array
         for array, layout in zip(arrays, layouts, strict=True)

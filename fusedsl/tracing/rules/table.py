@@ -74,13 +74,11 @@ def known_values(array: Any) -> Any:
     """The contents of an array that steers shapes."""
     if not is_known(array):
         raise NotFusable("a size or axis depends on an array's values")
-    return array._storage.real if array._storage.exposed else array._storage.known
+    return array._storage.known
 
 
 def is_known(array: Any) -> bool:
-    storage = array._storage
-    is_at_hand = storage.exposed and type(storage.real) is np.ndarray
-    return not array._steps and (is_at_hand or storage.known is not None)
+    return not array._steps and array._storage.known is not None
 
 
 def _plain(value: Any) -> Any:
