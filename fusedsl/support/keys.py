@@ -19,6 +19,8 @@ def exact_key(value: Any) -> Hashable:
     kind: Any = type(value)
     if kind is tuple:
         return tuple(map(exact_key, value))
+    if kind is slice:
+        return kind, exact_key((value.start, value.stop, value.step))
     if kind is int or kind is str or issubclass(kind, Interned):
         return value  # type: ignore[no-any-return]
     if kind is float and value == value:

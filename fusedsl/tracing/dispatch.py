@@ -32,7 +32,7 @@ _NEVER_FAIL = ("sort", "argsort", "matmul", "dot", "einsum", "median", "nanmedia
 def dispatch(
     session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if not session.is_open or function is methods.unseen:
+    if not session.is_open or (function is methods.unseen and session.site is None):
         return session.outside.forwarded(function, args, kwargs)
     if session.site is not None:  # a rule is composing its function from others
         return _by_rule(function, args, kwargs)

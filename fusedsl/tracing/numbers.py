@@ -26,7 +26,7 @@ def is_number(value: Any) -> bool:
     """A Python or NumPy scalar, or a stand-in for one."""
     kind = type(value)
     kind = type(value._value) if kind is SymbolicNumber else kind
-    return issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars()))
+    return issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars())) and kind is not np.timedelta64
 
 
 def _other_scalars() -> type:
@@ -143,18 +143,18 @@ def as_size(value: Any) -> Size:
 def compute(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a pure function. A number stays symbolic, and any other answer becomes a guard."""
     session = active.get()
-    if session is None:
+    if session is None or not session.is_open:
         return function(*map(force, operands))
     with session.lock:
         return _computed(session, function, operands)
 
 
 def _computed(session: Session, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-    exprs = [symbolic(operand) for operand in operands]
+    exprs, guarded = [symbolic(operand) for operand in operands], session.outside.under_errstate(function)
     if not any(type(expr) is Expr for expr in exprs):
-        return function(*map(peek, operands))
+        return guarded(*map(peek, operands))
     try:
-        value = function(*map(peek, operands))
+        value = guarded(*map(peek, operands))
     except Exception:  # a handler may catch it, in a trace that is then for these values alone
         for operand in operands:
             force(operand)
@@ -166,7 +166,7 @@ def _computed(session: Session, function: Callable[..., Any], operands: tuple[An
     is_tuple = type(value) is tuple and all(map(is_number, value))
     if not (is_number(value) or is_tuple or type(value) in (str, range)):
         return function(*map(force, operands))
-    expr = call(session.outside.under_errstate(function), *exprs)
+    expr = call(guarded, *exprs)
     session.facts.assume(expr, value)
     if isinstance(value, bool | np.bool_):
         session.facts.force(call(bool, expr))

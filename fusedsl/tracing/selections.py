@@ -44,6 +44,7 @@ class Selection(Proxy):
         self, dense: Any, mask: Any, after: int, location: str, base: Selection | None = None
     ) -> None:
         self._session, self._dense, self._mask, self._after = dense._session, dense, mask, after
+        self._session.selections[id(self)] = self
         self._location, self._is_scalar, self._writeable = location, False, True
         self._base = base  # of a view, whose steps are not known until that is resolved
         self._views: list[tuple[weakref.ref[Selection], Any]] = []  # each with its key

@@ -70,6 +70,14 @@ class Executor(Protocol):
 
     def note_break(self, event: Break) -> None: ...
 
+    def note_branch(self, location: str, taken: bool) -> None: ...
+
+    def stop_short(self, reason: str) -> None:
+        """Ends a dry run, which cannot go on from here."""
+
+    def overwrite(self, target: Any, values: np.ndarray[Any, Any]) -> None:
+        """`target[...] = values`, from the host to an array on any device."""
+
     def workable(self, array: Any) -> Any:
         """`array`, or a copy if the caller's arrays must not change."""
 
@@ -97,6 +105,7 @@ class Session(Builder):
         self.literal_count = 0
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # proxies, by id
+        self.selections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.written: dict[Storage, None] = {}
         self.kinds: ResultKinds = {}
         self.changed: dict[Storage, Any] = {}  # another library's arrays, which it must be told were written
@@ -277,6 +286,11 @@ class Session(Builder):
             self.tape.before_flush(event)
         live = list(self.storages) if last is None else dict.fromkeys([*last, *self.kept])
         pending = [storage for storage in live if storage.real is None]
+        if last is None and self.default_device == "cpu" and not (self.tape or self.executor.deferrer):
+            for storage in [each for each in pending if each.known is not None and not self.contents(each).device]:
+                storage.source = recorder.build(np.copy, storage.known)  # which needs no kernel
+                storage.real, storage.movable = recorder.value(storage.source), True
+                pending.remove(storage)
         nodes = self._seal((self.contents(storage), storage.order) for storage in pending)
         try:
             results = self._launched(pending, is_last=last is not None)

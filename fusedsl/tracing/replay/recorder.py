@@ -100,11 +100,11 @@ class Recorder:
                 self._check_outcome(given(self._reads[key]))
         return given(self._reads[key])
 
-    def build(self, function: Callable[..., Any], *operands: Any) -> Expr:
-        """Makes a new object, in a way that cannot fail and that reads nothing that can change."""
+    def build(self, function: Callable[..., Any], *operands: Any, made: Any = None) -> Expr:
+        """Makes a new object, in a way that cannot fail. This run uses the one that is `made`, if given."""
         key = self._key(function, operands, True)
         if key not in self._reads:
-            stretch, value = self._path[-1], function(*self._present(operands))
+            stretch, value = self._path[-1], function(*self._present(operands)) if made is None else made
             steps = stretch.effects or stretch.checks
             self._reads[key] = self._register(value, steps, Read, function, operands, key)
         return given(self._reads[key])
@@ -215,7 +215,7 @@ def _tagged(step: Launch) -> dict[Hashable, Expr]:
 
 def _operand_key(operand: Any) -> Hashable:
     kind = type(operand)
-    if kind is tuple:
+    if issubclass(kind, tuple):
         return tuple(map(_operand_key, operand))
     if kind is slice:
         return kind, *map(_operand_key, (operand.start, operand.stop, operand.step))

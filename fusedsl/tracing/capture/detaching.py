@@ -1,0 +1,65 @@
+"""Puts real arrays and numbers in place of all stand-ins, so that the body can go on as plain Python."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from types import FrameType, GeneratorType
+from typing import Any
+
+from fusedsl.tracing.capture.objects import Objects
+from fusedsl.tracing.capture.recipes import Remade, attributes_of, contents_of, fill, recipe_of
+from fusedsl.tracing.capture.values import is_fixed, is_plain_tuple
+from fusedsl.tracing.numbers import peek
+from fusedsl.tracing.proxy import is_proxy
+
+
+class Settler:
+    """Changes own objects in place. `real` gives the array of a proxy."""
+
+    def __init__(self, objects: Objects, real: Callable[[Any], Any]) -> None:
+        self._objects, self._real = objects, real
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if is_proxy(value):
+            return self._real(value)
+        if is_fixed(value := peek(value)) or self._objects.find(value):
+            return self._objects.real(value)
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value
+            self._done[id(value)] = value, self._settled(value)
+        return self._done[id(value)][1]
+
+    def _settled(self, value: Any) -> Any:
+        if contents := contents_of(value):
+            fill(value, tuple(contents[1]), *map(self, (*contents[0], *contents[1].values())))
+        elif isinstance(value, BaseException):
+            value.args, attributes = self(value.args), attributes_of(value)
+            fill(value, tuple(attributes), *map(self, attributes.values()))
+            self((value.__cause__, value.__context__))
+            traceback = value.__traceback__
+            while traceback:  # for a debugger to look at
+                self.frame(traceback.tb_frame)
+                traceback = traceback.tb_next
+        elif type(value) is GeneratorType and value.gi_frame:
+            self.frame(value.gi_frame)
+        elif recipe := recipe_of(value):
+            parts = [self(part) for part in recipe[1:]]
+            has_changed = any(new is not old for new, old in zip(parts, recipe[1:], strict=True))
+            if has_changed and hasattr(value, "__defaults__") and hasattr(value, "__closure__"):
+                value.__defaults__ = self(value.__defaults__)
+            elif has_changed and (is_plain_tuple(type(value)) or not isinstance(value, Remade)):
+                return value if hasattr(value, "__next__") else recipe[0](*parts)
+        return value
+
+    def frame(self, frame: FrameType) -> None:
+        if not self._objects.runs_hooks(frame.f_code):
+            return
+        variables = frame.f_locals
+        for name, value in list(variables.items()):
+            if (real := self(value)) is not value:
+                variables[name] = real
+        if sys.version_info < (3, 13):  # where `f_locals` is a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

@@ -1,0 +1,316 @@
+"""The one way out of a trace: stores, calls to code that is not traced, and the end of tracing."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from numpy._core.umath import _extobj_contextvar as _errstate  # type: ignore[attr-defined]
+
+from fusedsl.errors import FusionError
+from fusedsl.graph.symbolic import Expr
+from fusedsl.runtime.deferred import Deferred
+from fusedsl.runtime.kinds import kind_in, note_writes
+from fusedsl.support.trees import leaves_of, map_leaves
+from fusedsl.tracing import methods
+from fusedsl.tracing.arrays import fresh, read
+from fusedsl.tracing.breaks import on_host, untraced
+from fusedsl.tracing.capture import external
+from fusedsl.tracing.capture.detaching import Settler
+from fusedsl.tracing.capture.journal import Journal, Store
+from fusedsl.tracing.capture.objects import Objects
+from fusedsl.tracing.capture.recipes import Form, Recipes
+from fusedsl.tracing.capture.values import module_of
+from fusedsl.tracing.lazy import is_untraced
+from fusedsl.tracing.numbers import peek
+from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.session import Break, Session, Unwind
+from fusedsl.tracing.sites import current_site, is_handled, users_frame
+
+_KNOW_DEVICES = ("numba", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
+_SHALLOW = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+_QUIET = _errstate.get() if not {"raise", "call"} & set(np.geterr().values()) else None
+
+
+def _loud_errors() -> str:
+    """The kinds of floating-point error for which the caller wants an exception or a callback."""
+    if _errstate.get() is _QUIET:
+        return ""
+    return " ".join(kind for kind, action in np.geterr().items() if action in ("raise", "call"))
+
+
+class Outside:
+    def __init__(self, session: Session, runs_hooks: Callable[[Any], bool]) -> None:
+        self.session, self.recorder, self.executor = session, session.recorder, session.executor
+        self.objects = Objects(session, runs_hooks)
+        self.recipes = Recipes(session, self.objects)
+        self.journal = Journal(self.objects, self.commit)
+        self.outermost: FrameType | None = None  # the frame that called the body
+        self.is_in_handler = False  # of a function whose loop this body is
+        self.errstates: list[Any] = []  # each with its `settings`; NumPy is told of them only around a call
+        self.settler: Settler | None = None  # once detached
+        self._copies: dict[int, Any] = {}  # a dry run's, by the ids of the originals
+
+    # Floating-point errors
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for state in self.errstates for name, value in state.settings.items()}
+
+    def under_errstate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return external.UnderErrstate(tuple(self._settings().items()), function) if self.errstates else function
+
+    def reports_float_errors(self) -> bool:
+        loud = dict.fromkeys(self.session.observed(_loud_errors, "np.errstate").split(), "raise")
+        return any(action in ("raise", "call") for action in (loud | self._settings()).values())
+
+    # The order of effects
+
+    def is_handled(self) -> bool:
+        return self.is_in_handler or is_handled(self.outermost)
+
+    def must_wait(self) -> bool:
+        return bool(self.journal.stores) or (self.session.may_fail and self.is_handled())
+
+    def before_failure(self) -> None:
+        """Before an op that raises for some data."""
+        if self.is_handled():
+            self.session.flush()
+        self.commit()
+
+    def note_branch(self, location: str, taken: bool) -> None:
+        self.executor.note_branch(location, taken)
+
+    def commit(self) -> None:
+        """Carries out the stores that wait."""
+        if self.journal.stores:
+            self.settle([], is_isolated=True)
+
+    def settle(
+        self, values: Sequence[Any], event: Break | None = None, *, is_isolated: bool = False, is_last: bool = False
+    ) -> None:
+        """Makes these values, and all that the outside could see, real.
+
+        What follows `is_isolated` if it touches no array but those among the values.
+        """
+        session = self.session
+        stored = [arg for store in self.journal.stores for arg in store.args]
+        reached = list(self.recipes.reached([*values, *stored]))
+        if opaque := next((each for each in reached if not is_proxy(each)), None):
+            return self.detach(f"it lets a {type(opaque).__name__} of its own out", values, may_restart=not is_last)
+        proxies = [proxy for proxy in reached if not is_untraced(proxy)]
+        storages = [proxy._storage for proxy in proxies]
+        if is_last:
+            session.flush(last=self._compacted(proxies))
+        elif event or not is_isolated or session.may_fail or any(each.real is None for each in storages):
+            session.flush(event)
+        else:
+            session.slots.export_guards(session.arrays)
+        self._carry_out_stores(lambda value: self.recipes.operand(value, Form.RESULT))
+        return None
+
+    def _compacted(self, proxies: list[Proxy]) -> list[Any]:
+        """Of a temporary that is seen through one view alone, only that view need be computed."""
+        sharers = collections.Counter(proxy._storage for proxy in proxies)
+        for proxy in proxies:
+            if proxy._steps and proxy._writeable and proxy._storage.real is None and sharers[proxy._storage] == 1:
+                proxy._storage, proxy._steps = fresh(read(proxy), proxy._order)._storage, ()
+        return [proxy._storage for proxy in proxies]
+
+    def _carry_out_stores(self, operand_of: Callable[[Any], Any]) -> None:
+        session, recorder, keeps_effects = self.session, self.recorder, self.executor.keeps_effects
+        if session.changed and not session.has_pending_effects and keeps_effects:
+            recorder.effect(_note_writes, *session.changed.values())
+            session.changed = {}
+
+        def is_carried_out(store: Store) -> bool:
+            return keeps_effects or issubclass(type(store.target.seen), _SHALLOW)
+
+        for function, target, args in self.journal.taken(is_carried_out):
+            if not keeps_effects and id(real := recorder.value(target.operand)) not in self._copies:
+                self._redirect(real, copy.copy(real))
+            operands = [self._delivered(operand_of(arg)) for arg in args]
+            recorder.effect(function, target.operand, *operands)
+
+    def _delivered(self, operand: Any) -> Any:
+        """With the library's lazy arrays in place of the deferred ones."""
+        deferrer = self.executor.deferrer
+        return deferrer.delivered(self.recorder.value(operand)) if deferrer else operand
+
+    # Calls
+
+    def call_externally(
+        self,
+        callee: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        is_isolated: bool = False,
+        only_holds: bool = False,
+        frame: FrameType | None = None,
+        cuts_gradient: bool = False,
+    ) -> Any:
+        """Hands over real values. The callee `only_holds` them if it is a container, which does not look inside."""
+        session, package = self.session, module_of(self.objects.real(callee)).partition(".")[0]
+        proxies = [each for each in self.recipes.reached([callee, *args, *kwargs.values()]) if is_proxy(each)]
+        event, name = None, getattr(callee, "__name__", None) if not self.objects.find(callee) else None
+        if proxies and not only_holds:
+            for proxy in () if cuts_gradient or is_isolated else proxies:
+                session.tape.release(proxy)
+            device = max(proxy.device for proxy in proxies if not is_untraced(proxy)) if not any(map(is_untraced, proxies)) else "cpu"
+            cause = "an array goes to code that cannot be traced"
+            event = Break("", session.op_count, current_site().location, cause, device)
+        library = kind_in(package) if proxies else None
+        if library and package != "torch" and event and event.device == "cpu":
+            library = None  # CuPy is to see that it is a host array
+        wrap = None
+        if event and event.device != "cpu" and package not in _KNOW_DEVICES:
+            wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
+        form = Form.RESULT if only_holds or package in _KNOW_DEVICES else Form.BARE
+        is_isolated = is_isolated and (only_holds or not (proxies or session.has_pending_effects))
+        self.settle([callee, *args, *kwargs.values()], event, is_isolated=is_isolated)
+        return self._called(callee, args, kwargs, form, wrap, library, frame, f"the result of {name or 'a call'}")
+
+    def call_library(self, function: Any, args: Any, kwargs: Any, event: Break, *, is_pure: bool) -> Any:
+        """One of NumPy's functions, for which there is no rule."""
+        self.settle([*args, *kwargs.values()], event)
+        wrap: Any = None
+        if deferrer := self.executor.deferrer:
+            wrap = functools.partial(_by_deferrer, deferrer, is_pure)
+        elif event.device != "cpu" and is_pure:
+            wrap = lambda _: external.by_library(event.device, event.name, self.executor.warned_about)  # noqa: E731
+        elif event.device != "cpu":
+            wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
+        return self._called(function, args, kwargs, Form.BARE, wrap, None, None, "result")
+
+    def _called(self, callee: Any, args: Any, kwargs: Any, form: Form, wrap: Any, library: Any, frame: Any, label: str) -> Any:
+        session, recorder, values = self.session, self.recorder, [callee, *args, *kwargs.values()]
+        frame = frame or users_frame()
+        caller = external.caller_at(frame.f_code, frame.f_lineno, frame.f_globals, has_keywords=bool(kwargs))
+        caller = external.with_keywords(wrap(caller) if wrap else caller, tuple(kwargs))
+        if self.settler:
+            return caller(*map(self.settler, values))
+        arrays = [each._storage for each in self.recipes.reached(values) if is_proxy(each) and not is_untraced(each)]
+        for storage in arrays:
+            session.make_private(storage)
+        operands = [
+            self.recipes.leaving(value, form, library) if is_proxy(value) else self.recipes.operand(value, form)
+            for value in values
+        ]
+        if self.executor.deferrer and not wrap:
+            operands = [map_leaves(_computed, recorder.value(operand)) for operand in operands]
+        elif not self.executor.keeps_effects:
+            operands = self._copied(operands, arrays)
+        layouts = [(storage.real.shape, storage.real.dtype) for storage in arrays]
+        caller = external.on_streams(dict(session.kinds), self.under_errstate(caller))
+        result = recorder.effect(caller, *operands, perform=functools.partial(untraced, caller))
+        if layouts != [(storage.real.shape, storage.real.dtype) for storage in arrays]:
+            self.detach("it changes the shape or the type of an array in place")
+            return recorder.value(result)
+        return self.objects.admit(result, f"{label} at {current_site().location}" if label != "result" else label, is_symbolic=True)
+
+    def _copied(self, operands: list[Any], arrays: Iterable[Any]) -> list[Any]:
+        """In a dry run, a call gets copies. Whatever reads the originals later reads those."""
+        self._copies |= {id(storage.real): storage.real for storage in arrays}
+        originals = [self.recorder.value(operand) for operand in operands]
+        try:
+            copies = [copy.deepcopy(value, self._copies) for value in originals]
+        except (TypeError, copy.Error, RuntimeError):  # such as a generator, a lock or an open file
+            self.executor.stop_short("the next call would change an object that cannot be copied")
+            raise
+        for original, copied in zip(originals, copies, strict=True):
+            self._redirect(original, copied)
+        return copies
+
+    def _redirect(self, original: Any, copied: Any) -> None:
+        self._copies[id(original)] = self._copies[id(copied)] = copied
+        if (entry := self.objects.find(original)) and copied is not original and not is_proxy(entry.seen):
+            entry.operand = copied
+            self.objects.enter(entry)
+
+    # The end of tracing
+
+    def detach(self, reason: str, values: Iterable[Any] = (), *, may_restart: bool = True) -> None:
+        """The body goes on as plain Python. If it has had no effect yet, it starts again as that."""
+        session, recorder, executor = self.session, self.recorder, self.executor
+        if may_restart and self.may_run_plain() and not recorder.has_effects:
+            session.unwinding = Unwind(reason=reason)
+            raise session.unwinding
+        recorder.give_up(reason)
+        if may_restart and session.tape:
+            raise FusionError(f"a gradient cannot be taken past {current_site().location}: {reason}")
+        if may_restart:
+            executor.stop_short(reason)
+        for selection in [each for each in session.selections.values() if not executor.deferrer]:
+            selection._storage  # noqa: B018
+        session.flush(last=list(session.storages) if not executor.keeps_effects else None)
+        if not executor.keeps_effects:
+            return
+        settler = Settler(self.objects, self._real)
+        self._carry_out_stores(settler)
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self.outermost:
+            settler.frame(frame)
+            frame = frame.f_back
+        for value in values:
+            settler(value)
+        for proxy in list(session.views.values()):
+            proxy._steps = tuple(step.evaluated(session.facts.peek) for step in proxy._steps)
+        for state in self.errstates:
+            state.tell_numpy()
+        self.settler = settler
+        session.close()
+
+    def may_run_plain(self) -> bool:
+        session = self.session
+        is_on_host = session.devices <= {"cpu"} and not any(session.kinds.values())
+        return self.executor.may_run_plain and is_on_host and not session.tape
+
+    def _real(self, proxy: Proxy) -> Any:
+        if not is_untraced(proxy) and proxy._storage.real is None:
+            raise FusionError("this array was made inside a fused function, and never computed")
+        return self.recorder.value(self._delivered(self.recipes.leaving(proxy, Form.RESULT)))
+
+    def forwarded(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Serves a proxy that met code which has no hooks."""
+        if self.session.is_open:
+            self.session.tape.release(args[0])
+            self.recorder.give_up("an array reaches code that cannot be watched")
+            cause, location = "an array goes to code that cannot be traced", current_site().location
+            self.settle(args, Break("", self.session.op_count, location, cause, args[0].device))
+        args, kwargs = map_leaves(lambda x: self._real(x) if is_proxy(x) else peek(x), (tuple(args), kwargs))
+        if function is methods.unseen:
+            return args[0]
+        return args[0](on_host(args[1]), *args[2:]) if function is methods.demand else function(*args, **kwargs)
+
+
+def _note_writes(*arrays: Any) -> None:
+    note_writes(arrays)
+
+
+def _by_way_of_host(overwrite: external.Overwrite, caller: external.Caller) -> external.Caller:
+    return functools.partial(external.by_way_of_host, lambda f, /, *a, **k: caller(f, *a, **k), overwrite)
+
+
+def _by_deferrer(deferrer: Any, is_pure: bool, caller: external.Caller) -> external.Caller:
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_pure and any(type(x) is Deferred or deferrer.is_lazy(x) for x in leaves_of((args, kwargs))):
+            return deferrer.call(function, args, kwargs)
+        args, kwargs = map_leaves(_computed, (args, kwargs))
+        return caller(function, *args, **kwargs)
+
+    return call
+
+
+def _computed(leaf: Any) -> Any:
+    if type(leaf) is not Deferred:
+        return leaf
+    values = on_host(leaf)
+    values.flags.writeable = False  # a write to this copy would be lost
+    return values
