@@ -90,6 +90,8 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
     if session.write_count > writes:
         session.settle_writes()
+    if session.tape:
+        session.tape.checkpoint(site)
     if session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH:
         session.flush()
     return map_leaves(lambda leaf: real_arrays.get(id(leaf), leaf), result) if real_arrays else result

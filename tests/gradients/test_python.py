@@ -142,16 +142,6 @@ def test_forward_and_backward_see_the_same_draws(x, default_rng):
         assert_allclose(gradient, 2 * x * mask + noise)
 
 
-def test_a_draw_has_a_gradient_in_its_parameters(x):
-    def f(mean, scale, rng):
-        return (rng.normal(mean, scale, mean.shape) ** 2).sum()
-
-    noise = fusedsl.random.default_rng(1).standard_normal(6)
-    of_mean, of_scale = grad(f, (0, 1))(x, 2.0, fusedsl.random.default_rng(1))
-    assert_allclose(of_mean, 2 * (x + 2 * noise))
-    assert_allclose(of_scale, of_mean @ noise)
-
-
 def into_a_real_array(x):
     held = np.frombuffer(bytearray(48))
     held[:] = x
@@ -186,9 +176,3 @@ def test_compiled_code_may_have_what_is_not_differentiated(x):
         return (x * scipy.ndimage.gaussian_filter1d(data * 2, 1)).sum() + np.unwrap(x).argmax()
 
     assert_allclose(grad(f)(x, x), scipy.ndimage.gaussian_filter1d(x * 2, 1))
-
-
-def diffuse(u, rate, steps):
-    for _ in range(steps):
-        u = u + rate * (np.roll(u, 1) + np.roll(u, -1) - 2 * u) - 0.001 * np.sin(u)
-    return (u * u).sum()

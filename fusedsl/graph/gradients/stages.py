@@ -1,6 +1,7 @@
 """Cuts out of a graph what its gradient will need after the graph has run, and pastes that into another.
 
 Costly values are kept in memory. The others are computed again, or left blank if no rule reads them.
+A checkpoint, which is a stretch of a loop, keeps only its inputs, and can compute its results again too.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.graph.builder import Builder
@@ -23,6 +24,7 @@ from fusedsl.support.walks import reachable
 
 _COSTLY = {"input", "library", *REDUCTIONS, *SCANS, *SCATTERS}
 MIN_SHRINKAGE = 4  # a view or a gather is kept in place of a source that is this many times as large
+MIN_SHRINKAGE_IN_LOOPS = 64  # where it is kept for every turn
 
 
 class Mark(enum.Enum):
@@ -48,15 +50,24 @@ class Item(NamedTuple):
     origin: int | None  # among the stage's operations
 
 
+class Link(NamedTuple):
+    """Which checkpoint carried a kept array out."""
+
+    distance: int  # 1 for the stage before
+    position: int  # among what it carries
+
+
 class Stage(Interned):
     """It holds no values, so the turns of a loop share one."""
 
-    __slots__ = ("__weakref__", "items", "operations", "results", "sources")
+    __slots__ = ("__weakref__", "carried", "items", "links", "operations", "results", "sources")
 
     items: tuple[Item, ...]
     operations: tuple[tuple[str, str], ...]  # the name and the location of each
     sources: tuple[int, ...]
     results: tuple[int, ...]
+    carried: tuple[int, ...]  # what it can compute again for later stages
+    links: tuple[Link | None, ...]  # for each kept item
 
 
 _stages: weakref.WeakValueDictionary[Hashable, Stage] = weakref.WeakValueDictionary()
@@ -64,7 +75,7 @@ _stages: weakref.WeakValueDictionary[Hashable, Stage] = weakref.WeakValueDiction
 
 def _interned(*fields: Any) -> Stage:
     stage = Stage()
-    stage.items, stage.operations, stage.sources, stage.results = fields
+    stage.items, stage.operations, stage.sources, stage.results, stage.carried, stage.links = fields
     return _stages.setdefault(_mapped(fields, exact_key), stage)
 
 
@@ -96,9 +107,16 @@ class Cutting(NamedTuple):
 
 
 def cut_out(
-    builder: Builder, results: Collection[Node], sources: Container[Node], active: Container[Node]
+    builder: Builder,
+    results: Collection[Node],
+    sources: Container[Node],
+    active: Container[Node],
+    links: Mapping[Node, Link],
+    carried: Sequence[Node] = (),
 ) -> Cutting:
+    """With `carried`, it is a checkpoint."""
     graph = builder.graph
+    costly, shrinkage = ({"input"}, MIN_SHRINKAGE_IN_LOOPS) if carried else (_COSTLY, MIN_SHRINKAGE)
 
     def meant(node: Node) -> Node | Meaning:
         return graph.meanings.get(node, node)
@@ -107,15 +125,15 @@ def cut_out(
         return math.prod(builder.facts.peek_all(node.shape))
 
     def is_kept(node: Node) -> bool:
-        shrinks = node.op in ("view", "gather") and size(node) * MIN_SHRINKAGE <= size(node.args[0])
-        return shrinks or node in sources or node.op in _COSTLY or node.attr == CUT
+        shrinks = node.op in ("view", "gather") and size(node) * shrinkage <= size(node.args[0])
+        return shrinks or node in sources or node.op in costly or (node.attr == CUT and not carried)
 
     def is_followed(node: Node) -> bool:
         return node in active and node not in sources
 
     on_the_way = reachable(results, lambda node: meant(node).args if is_followed(node) else ())
     read = (n for node in filter(is_followed, on_the_way) for n in values_read(node, meant(node), active))
-    needed = set(reachable(read, lambda node: () if is_kept(node) else (*node.args, *meant(node).args)))
+    needed = set(reachable([*read, *carried], lambda node: () if is_kept(node) else (*node.args, *meant(node).args)))
     followed = set(filter(is_followed, on_the_way))
     nodes = sorted(needed.union(on_the_way), key=lambda node: node.id)
     places = {node: at for at, node in enumerate(nodes)}
@@ -144,7 +162,8 @@ def cut_out(
     starts = [node for node in nodes if node in sources]
     ends = list(dict.fromkeys([*results, *(n for n in kept if n in followed and is_inexact(n.dtype))]))
     names = tuple((operation.name, operation.location) for operation in operations)
-    stage = _interned(items, names, *(tuple(places[node] for node in each) for each in (starts, ends)))
+    positions = (tuple(places[node] for node in each) for each in (starts, ends, carried))
+    stage = _interned(items, names, *positions, tuple(map(links.get, kept)))
     return Cutting(stage, kept, list(numbers), starts, ends)
 
 
@@ -182,6 +201,13 @@ def pasted(
             op, args, attr = meaning(item.value)
             if op == "scalar" and type(attr) is not Expr:
                 attr = builder.new_input(attr)
+            elif op == "library":
+                operands = iter(args)
+                leaves = (next(operands) if leaf is Mark.OPERAND else leaf for leaf in attr.leaves)
+                attr = attr._replace(leaves=tuple(leaves))
             node = graph.add(op, args, item.shape, item.dtype, attr, item.device)
+            if op == "library":
+                assert graph.recording
+                graph.recording.call, graph.recording.results = attr, (node,)
         nodes.append(node)
     return nodes, meanings

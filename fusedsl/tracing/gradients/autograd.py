@@ -17,7 +17,8 @@ from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import selections
 from fusedsl.tracing.arrays import current, fresh, read
 from fusedsl.tracing.gradients.backward import Backward
-from fusedsl.tracing.gradients.levels import Level, Record
+from fusedsl.tracing.gradients.checkpoints import Record
+from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.storage import Storage

@@ -15,7 +15,7 @@ from fusedsl.graph.node import Meaning, Node, Operation
 from fusedsl.graph.terms import Term
 from fusedsl.tracing.arrays import fresh, read
 from fusedsl.tracing.gradients import library, ufuncs
-from fusedsl.tracing.gradients.levels import Record
+from fusedsl.tracing.gradients.checkpoints import Record, restore_last
 from fusedsl.tracing.numbers import symbolic
 from fusedsl.tracing.session import NotFusable, Session
 from fusedsl.tracing.sites import current_site
@@ -80,20 +80,32 @@ class Backward:
         runs_apart = len(records) > MAX_STAGES_TOGETHER
         while records:
             if any(int(label) in self.totals for label in records[-1].results):
+                restore_last(records, self._rerun)
                 if runs_apart:
-                    with self.session.lock:
-                        self.session.flush()
+                    self._flush()
                 with self.recording():
                     self._through_record(records[-1])
             records.pop()
 
-    def _through_record(self, record: Record) -> None:
-        session, stage = self.session, record.stage
+    def _flush(self) -> None:
+        with self.session.lock:
+            self.session.flush()
+
+    def _rerun(self, record: Record) -> list[Any]:
+        self._flush()
+        with self.recording():
+            nodes, _ = self._pasted(record)
+            return [fresh(Term(self.session, nodes[at])) for at in record.stage.carried]
+
+    def _pasted(self, record: Record) -> tuple[list[Node], dict[Node, Meaning]]:
         numbers: Sequence[Any] = list(map(symbolic, record.numbers))
         kept: list[Term] = list(map(read, record.kept))
-        nodes, meanings = pasted(
-            session, stage, kept, numbers, functools.partial(library.new_operation, session)
-        )
+        new_operation = functools.partial(library.new_operation, self.session)
+        return pasted(self.session, record.stage, kept, numbers, new_operation)
+
+    def _through_record(self, record: Record) -> None:
+        session, stage = self.session, record.stage
+        nodes, meanings = self._pasted(record)
         seeds = [
             (nodes[at], self.totals.pop(label).cotangent())
             for at, label in zip(stage.results, map(int, record.results), strict=True)

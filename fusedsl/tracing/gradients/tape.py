@@ -17,11 +17,12 @@ from fusedsl.graph.terms import Term
 from fusedsl.runtime.kinds import kind_of, records_gradients
 from fusedsl.tracing.arrays import fresh
 from fusedsl.tracing.gradients import autograd, ufuncs, unfused
+from fusedsl.tracing.gradients.checkpoints import Pacer
 from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Break, Session
-from fusedsl.tracing.sites import current_site
+from fusedsl.tracing.sites import Site, current_site
 from fusedsl.tracing.storage import Storage
 
 
@@ -33,6 +34,7 @@ class Tape:
         self.levels: list[Level] = []  # the outermost first
         self._autograd: autograd.AutogradLevel | None = None
         self._serves_autograd = records_gradients()
+        self._pacer, self._ends_stretch = Pacer(), False
         # A matrix that each turn of a loop reads is copied only once.
         self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
 
@@ -47,6 +49,7 @@ class Tape:
         finally:
             self.levels.remove(level)
             self._copies.clear()
+            self._pacer = Pacer()
 
     def varies(self, value: Any) -> bool:
         """Whether it is an array through which a gradient may flow."""
@@ -87,25 +90,35 @@ class Tape:
                 self.levels.insert(0, self._autograd)
             self._autograd.adopt(storage)
         for level in self.levels:
-            if (label := level.labels.get(storage)) is not None:
-                level.add_source(node, label)
+            level.note_input(storage, node)
+
+    def checkpoint(self, site: Site) -> None:
+        """After each of the user's ops. In a long loop, it runs what was recorded from time to time."""
+        if self._pacer.is_due(site, len(self._session.storages)):
+            self._ends_stretch = True
+            self._session.flush()
 
     def before_flush(self, event: Break | None) -> None:
         session = self._session
         self._check_writes()
-        keep = self.keeper()
+        keep, in_loop = self.keeper(), self._ends_stretch
+        self._pacer, self._ends_stretch = Pacer(), False
         for level in reversed(self.levels):  # what an inner one keeps may vary for an outer one
             level.carry_over(
-                [s for s in list(session.storages) if s.real is None or s in session.written], keep
+                [s for s in list(session.storages) if s.real is None or s in session.written], keep, in_loop
             )
         if event and not event.only_reads:
             self._copies.clear()
+            for level in self.levels:
+                level.carriers.clear()
 
     def _check_writes(self) -> None:
         for storage in self._session.written:
             others = self._session.aliases(storage)
             for each in (storage, *others):
                 self._copies.pop(each, None)
+                for level in self.levels:
+                    level.carriers.pop(each, None)
             is_seen_elsewhere = others or storage.exposed
             for level in self.levels if is_seen_elsewhere else ():
                 if level.varies(storage.node) or any(each in level.labels for each in others):

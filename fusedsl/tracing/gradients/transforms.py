@@ -15,7 +15,8 @@ from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import breaks, methods
 from fusedsl.tracing.arrays import as_array, current, fresh, read
 from fusedsl.tracing.gradients.backward import Backward, Held
-from fusedsl.tracing.gradients.levels import Level, Record
+from fusedsl.tracing.gradients.checkpoints import Record
+from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.numbers import as_size, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 

@@ -42,6 +42,8 @@ def call(
     varying = [leaf for leaf in leaves_of((args, kwargs)) if varies(leaf)]
     if not varying:
         return run()
+    if function in (np.put, np.place, np.putmask, np.insert) and len(args) > 2 and not varies(args[1]):
+        return _merged(function, kwargs, *args)
     if mutates:
         raise no_gradient(operation, "it does not fuse, and writes to an array")
     if (at := _PICKERS.get(function, len(args))) < len(args) and [*map(id, varying)] == [id(args[at])]:
@@ -82,6 +84,19 @@ def _picked(function: Any, args: Any, kwargs: Any, at: int) -> Any:
     places = positions(array.size).reshape(array.shape)
     picked = current().dispatch(function, (*args[:at], places, *args[at + 1 :]), kwargs)
     return np.take(array, picked)
+
+
+def _merged(function: Any, kwargs: Any, array: Any, where: Any, values: Any, *rest: Any) -> Any:
+    """The same for a function that puts `values` among the elements of `array`."""
+    array, values = as_array(array), as_array(values)
+    own = positions(array.size).reshape(array.shape)
+    others = positions(values.size).reshape(values.shape) + array.size
+    pool = np.concatenate([array, values], axis=None, dtype=array.dtype, casting="unsafe")
+    picked = current().dispatch(function, (own, where, others, *rest), kwargs)
+    if function is np.insert:
+        return pool[picked]
+    array[...] = pool[own]
+    return None
 
 
 def _is_integer(index: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.node import CUT, Node
 from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
@@ -20,6 +21,7 @@ from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 
 MAX_PIECES = 64  # every element tests which piece it is in, so past this a copy is quicker
+GROUP_SIZE = 16
 
 
 def cut(array: Any, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Any:
@@ -38,7 +40,7 @@ def concatenate(
     pieces = [as_array(each) for each in arrays]
     if axis is None:
         pieces, axis = [np.ravel(piece) for piece in pieces], 0
-    if len(pieces) > MAX_PIECES:
+    if len(pieces) > MAX_PIECES and not current().tape:  # a gradient could not follow NumPy's copy
         raise NotFusable(f"it joins more than {MAX_PIECES} arrays")
     if not pieces[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
@@ -50,14 +52,21 @@ def concatenate(
                 "all the input array dimensions except for the concatenation axis must match exactly, "
                 f"but got {shapes}"
             )
-        shape[axis] = shape[axis] + piece.shape[axis]
     kind = fusable(np.result_type(*(piece.dtype for piece in pieces)) if dtype is None else dtype)
     if not all(np.can_cast(piece.dtype, kind, casting) for piece in pieces):
         raise TypeError(f"Cannot cast array data to {kind!r} according to the rule {casting!r}")
-    session = current()
-    nodes = [read(piece).cast(kind).node for piece in pieces]
-    node = session.node("concatenate", nodes, tuple(map(as_size, shape)), kind, axis)
-    return deliver(fresh(Term(session, node), common_order(pieces, len(shape))), out)
+    node = _joined([read(piece).cast(kind).node for piece in pieces], axis)
+    return deliver(fresh(Term(current(), node), common_order(pieces, len(shape))), out)
+
+
+def _joined(nodes: list[Node], axis: int) -> Node:
+    """Too many for one kernel are joined in groups, each of which is stored."""
+    session, first = current(), nodes[0]
+    if len(nodes) > MAX_PIECES:
+        groups = (_joined(nodes[at : at + GROUP_SIZE], axis) for at in range(0, len(nodes), GROUP_SIZE))
+        return _joined([session.node("copy", [each], each.shape, each.dtype, CUT) for each in groups], axis)
+    shape = *first.shape[:axis], sum(node.shape[axis] for node in nodes), *first.shape[axis + 1 :]
+    return session.node("concatenate", nodes, shape, first.dtype, axis)
 
 
 @rule(np.stack)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.compare import Reference, assert_same, normal
 from support.lazy import check, computed, nothing_computed
-from tracing.rules.snippets import _function, _outcome, lines_of, variables
+from tracing.rules.snippets import function_of, _outcome, lines_of, variables
 
 from fusedsl import fuse
 from fusedsl.interop.dask import handover, recipe
@@ -167,7 +167,7 @@ def test_each_line_that_has_rules_does_what_numpy_does(cases, cut_axes):
         return da.from_array(value, tuple(c if cut else -1 for c, cut in zip(cuts, is_cut, strict=True)))
 
     for line in lines_of(cases):
-        function, names = _function(line.removeprefix("library: ").removeprefix("numpy: "), variables())
+        function, names = function_of(line.removeprefix("library: ").removeprefix("numpy: "), variables())
         theirs = [variables()[name] for name in names]
         ours = [chunked(variables()[name], number) for number, name in enumerate(names)]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):

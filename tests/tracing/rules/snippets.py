@@ -44,7 +44,7 @@ def lines_of(name):
     return [line for line in text.splitlines() if line and not line.startswith("#")]
 
 
-def _function(code, known):
+def function_of(code, known):
     *statements, result = code.split("; ")
     names = sorted({node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)} & set(known))
     scope = {"np": np}
@@ -104,7 +104,7 @@ def check_line(line, device="cpu", *, then=()):
     """`then` holds more sets of variables for the same fused function, which may reuse its trace."""
     route, _, code = line.partition(": ") if line.startswith(("library: ", "numpy: ")) else ("", "", line)
     known = variables()
-    function, names = _function(code, known)
+    function, names = function_of(code, known)
     fused, args = fusedsl.fuse(function), [known[name] for name in names]
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         if _compare(function, fused, args, device, orders=True) and route != "numpy":

@@ -1,0 +1,52 @@
+"""Holds a random program's gradient to finite differences."""
+
+import re
+
+import numpy as np
+from fuzz.cases import arguments_of
+from fuzz.oracle import ERRORS, quietly
+from fuzz.tolerances import is_inexact
+from support.differences import check_gradient
+
+from fusedsl import FusionError
+
+# Rounding to these makes steps that are wider than a difference's.
+_NARROW = re.compile(r"\b(b?float16|float32|complex64)\b")
+# All that may be refused: a call that breaks the graph, and arithmetic on a float's bits.
+_REFUSALS = "does not fuse|has no gradient rule"
+
+
+def _in_double_precision(argument):
+    dtype = np.dtype(argument.dtype)
+    return argument._replace(dtype="complex128" if dtype.kind == "c" else "float64" if is_inexact(dtype) else dtype.name)
+
+
+def check_case_gradient(case, device="cpu"):
+    """In double precision, and at ordinary values. Gives the number of slopes that could be compared."""
+    statements = [
+        each._replace(code=_NARROW.sub(lambda m: "complex128" if m[0][0] == "c" else "float64", each.code), family=None)
+        for each in case.statements
+    ]
+    case = case._replace(arguments=tuple(map(_in_double_precision, case.arguments)), statements=statements)
+    call = case.calls[0]._replace(fill="normal", r="0.5", layouts=("C",) * 3)
+    *arrays, n, r, k = arguments_of(case.arguments, call)[0].values()
+    program = case.function()
+
+    def results(*arrays):
+        return program(*arrays, n, r, float(k))[0]
+
+    with quietly():
+        try:
+            results(*map(np.copy, arrays))
+        except (*ERRORS, AttributeError):
+            return 0
+    if not any(is_inexact(each.dtype) for each in arrays):
+        return 0
+    try:
+        return check_gradient(results, *arrays, device=device)
+    except Exception as error:
+        if isinstance(error, FusionError) and re.search(_REFUSALS, str(error)):
+            print("REFUSED", error)
+            return 0
+        error.add_note(f"{case.source}\n{case.arguments}\n{call}")
+        raise
