@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Generic, TypeVar
 
@@ -34,8 +35,7 @@ class ConstantPower(Generic[V]):
         if exponent == whole:
             return self._whole(x, whole)
         if abs(exponent - whole) == 0.5 and abs(whole) > 1:
-            # A power takes -inf and -0.0 as positive here.
-            x = self._where(self._test("equal", x, -math.inf), math.inf, self._do("add", x, 0.0))
+            x = self.for_root(x)
             return self._do("multiply" if whole > 0 else "divide", self._whole(x, whole), self._do("sqrt", x))
         if abs(exponent) <= MAX_BY_LOGARITHM:
             return self._by_logarithm(x, exponent)
@@ -64,34 +64,59 @@ class ConstantPower(Generic[V]):
     def _bits(self, number: float) -> int:
         return int(np.array(number, self.dtype).view(self.integer))
 
+    def for_root(self, x: V) -> V:
+        """A power that is no whole number takes -inf and -0.0 as positive."""
+        return self._where(self._test("equal", x, -math.inf), math.inf, self._do("add", x, 0.0))
+
+    # Whole powers go by squaring. Each value is a pair, whose second part is what rounding took from the
+    # first; a pair of one part is exact.
+
+    def reciprocal(self, x: V) -> tuple[V, V]:
+        do, inverse = self._do, self._do("divide", 1.0, x)
+        return inverse, do("multiply", do("fma", do("negative", inverse), x, 1.0), inverse)
+
+    def times(self, left: Sequence[V], right: Sequence[V]) -> tuple[V, V]:
+        product = self._do("multiply", left[0], right[0])
+        lost = self._do("fma", left[0], right[0], self._do("negative", product))
+        tail = self._cross_terms(left, right, lost)
+        return product, lost if tail is None else tail
+
+    def rounded(self, high: V, low: V) -> V:
+        return self._mended(high, low, self._do("add", high, low))
+
+    def _cross_terms(self, left: Sequence[V], right: Sequence[V], total: V | None) -> V | None:
+        for one, other in ((left, right), (right, left)):
+            for low in one[1:]:
+                total = (
+                    self._do("multiply", low, other[0])
+                    if total is None
+                    else self._do("fma", low, other[0], total)
+                )
+        return total
+
+    def _mended(self, high: V, low: V, exact: V) -> V:
+        """Zeros, infinities and NaN leave a second part that means nothing."""
+        return self._where(
+            self._test("less", self._do("absolute", low), self._do("absolute", high)), exact, high
+        )
+
     def _whole(self, x: V, exponent: int) -> V:
-        """By squaring. Each value is a pair, whose second part is what rounding took from the first."""
-        do = self._do
-        base: tuple[V, V | None] = x, None
-        if (
-            exponent < 0
-        ):  # The reciprocal goes first, or a result that is only tiny would overflow on the way.
-            inverse = do("divide", 1.0, x)
-            base = inverse, do("multiply", do("fma", do("negative", inverse), x, 1.0), inverse)
+        # The reciprocal goes first, or a result that is only tiny would overflow on the way.
+        base: Sequence[V] = self.reciprocal(x) if exponent < 0 else (x,)
         # For each bit after the first: square, and then multiply by the base if the bit is set.
-        squarings = [
+        *squarings, last_squares = [
             step for bit in f"{abs(exponent):b}"[1:] for step in ([True, False] if bit == "1" else [True])
         ]
-        high, low = base
-        for at, squares in enumerate(squarings, 1):
-            factor, lost = (high, low) if squares else base
-            product, tail = do("multiply", high, factor), None
-            if at < len(squarings):
-                tail = do("fma", high, factor, do("negative", product))
-            for a, b in ((low, factor), (high, lost)):
-                if a is not None and b is not None:
-                    tail = do("multiply", a, b) if tail is None else do("fma", a, b, tail)
-            if at == len(squarings) and tail is not None:
-                # Zeros, infinities and NaN leave a tail that means nothing.
-                counts = self._test("less", do("absolute", tail), do("absolute", product))
-                product = self._where(counts, do("fma", high, factor, tail), product)
-            high, low = product, tail
-        return high
+        power = base
+        for squares in squarings:
+            power = self.times(power, power if squares else base)
+        factor = power if last_squares else base
+        product, tail = self._do("multiply", power[0], factor[0]), self._cross_terms(power, factor, None)
+        return (
+            product
+            if tail is None
+            else self._mended(product, tail, self._do("fma", power[0], factor[0], tail))
+        )
 
     def _series(self, x: V, coefficients: list[float]) -> V:
         total: V | float = coefficients[-1]

@@ -10,7 +10,8 @@ from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import Size
 from fusedsl.codegen.cpu.loops import Visitor, row_steps, run_lanes
 from fusedsl.codegen.cpu.scope import Scope
-from fusedsl.codegen.cpu.sweeps import run_sweep, start_totals
+from fusedsl.codegen.cpu.sweeps import run_scans, run_sweep, start_totals
+from fusedsl.codegen.cpu.turned_rows import turn_in, turn_out
 from fusedsl.codegen.cpu.vectors import Registers, Vector
 
 
@@ -43,14 +44,18 @@ def run_chunks(root: Scope, number: int) -> None:
     frame, work = root.frame, root.frame.work
     with _units(root, *task_range(frame, frame.first_task, frame.end_task), chunked=True) as unit:
         first = unit.chunk * work.chunk
-        _accumulate(unit, number, first, frame.function.least(first + work.chunk, work.steps))
+        end = frame.function.least(first + work.chunk, work.steps)
+        (_scan_chunk if frame.body.scans and number else _accumulate)(unit, number, first, end)
 
 
 def merge_chunks(root: Scope, number: int) -> None:
     frame, work = root.frame, root.frame.work
     end = frame.function.least(frame.end_task * work.merged_per_task, work.units // work.chunks)
     with _units(root, frame.first_task * work.merged_per_task, end, chunked=False) as unit:
-        _conclude(unit, number)
+        if frame.body.scans:
+            _carry_totals(unit)
+        else:
+            _conclude(unit, number)
 
 
 @contextmanager
@@ -96,6 +101,7 @@ def _passes_in_registers(rows: Sequence[Scope]) -> None:
     for row in rows:
         # A row of one element may be updated in place, and must be read before that.
         row.hoist(store.value for store in passes.row_stores)
+    turn_in(rows[0])
     for sweep in passes.sweeps:
         totals = [start_totals(row, sweep.folds) for row in rows]
         run_sweep(rows, totals, sweep, 0, row_steps(frame))
@@ -103,6 +109,7 @@ def _passes_in_registers(rows: Sequence[Scope]) -> None:
             row.values.update(
                 {at: frame.accumulators[at].finish(total.get()) for at, total in row_totals.items()}
             )
+    turn_out(rows[0])
     for row in rows:
         row.store(passes.row_stores)
 
@@ -138,6 +145,25 @@ def _accumulate(unit: Unit, number: int, first: Size, end: Size) -> None:
                 frame.store_fields("total", at, entry, row.lanes, total.get())
 
         _each_row(unit, visit)
+
+
+def _carry_totals(unit: Unit) -> None:
+    """Replaces each chunk's total of a scan by that of the chunks before it."""
+    frame, work = unit.root.frame, unit.root.frame.work
+    carries = start_totals(unit.root, frame.body.scans)
+    with frame.function.loop(0, work.chunks, name="chunk") as chunk:
+        for at, carry in carries.items():
+            own = frame.load_fields("total", at, chunk * work.slots + unit.slot, 1)
+            frame.store_fields("total", at, chunk * work.slots + unit.slot, 1, carry.get())
+            carry.set(frame.accumulators[at].fold(carry.get(), own))
+
+
+def _scan_chunk(unit: Unit, number: int, first: Size, end: Size) -> None:
+    """It repeats the steps that made its total, so its last value is the one that the next starts from."""
+    frame, row = unit.root.frame, unit.root.enter(unit.indices)
+    sweep, entry = frame.program.passes.sweeps[number], unit.chunk * frame.work.slots + unit.slot
+    before = {at: frame.load_fields("total", at, entry, 1) for at in sweep.folds}
+    run_scans(row, start_totals(row, sweep.folds), sweep, first, end, before)
 
 
 def _conclude(unit: Unit, number: int) -> None:

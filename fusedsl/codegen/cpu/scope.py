@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import I32, Size
+from fusedsl.codegen.cpu.powers import shared_power
 from fusedsl.codegen.cpu.vectors import Vector, literal
 from fusedsl.codegen.powers import ConstantPower
 from fusedsl.graph.primitives import SCATTERS
@@ -90,6 +91,8 @@ class Scope:
                 self._raise_flag(pointer, self.values[at])
             elif level == "bins":
                 self._scatter(at)
+            elif access in self.frame.program.turned_stores:
+                self.frame.store_fields("turned", access, self.spot, self.lanes, (self.values[at],))
             elif len(run) > 1:
                 memory.store_interleaved(
                     pointer, [self.values[part.value] for part in run], self.lanes, self.mask
@@ -148,21 +151,20 @@ class Scope:
         elif value.op in LOADS:
             result = self._load(value, operands)
         else:
-            result = self._constant_power(value, operands) or frame.user.apply(
-                value.op, value.dtype, *operands
-            )
+            result = self._quick_power(value, operands) or frame.user.apply(value.op, value.dtype, *operands)
         if value.name and isinstance(result.value, ir.Instruction):
             result.value.name = value.name
         self.values[at] = result
 
-    def _constant_power(self, value: Value, operands: Sequence[Vector]) -> Vector | None:
+    def _quick_power(self, value: Value, operands: Sequence[Vector]) -> Vector | None:
         frame = self.frame
         if value.op != "power" or not frame.program.target.fma:
             return None
         exponent = frame.body.values[value.args[1]]
-        if exponent.op != "constant":
-            return None
-        return ConstantPower(frame.emit, value.dtype).of(operands[0], exponent.number)
+        if exponent.op == "constant":
+            return ConstantPower(frame.emit, value.dtype).of(operands[0], exponent.number)
+        is_shared = operands[1].lanes == 1 < operands[0].lanes
+        return shared_power(frame.emit, frame.user, *operands) if is_shared else None
 
     def _load_with_neighbours(self, at: int) -> bool:
         frame, run = self.frame, self.frame.program.neighbouring_loads.get(at)

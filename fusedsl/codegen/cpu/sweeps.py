@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from fusedsl.codegen.cpu.accumulators import Accumulator, State, Variance
-from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import Size
 from fusedsl.codegen.cpu.loops import run_points
 from fusedsl.codegen.cpu.prefetch import prefetch_ahead
+from fusedsl.codegen.cpu.scans import scan_point
 from fusedsl.codegen.cpu.scope import Scope
-from fusedsl.codegen.cpu.vectors import Registers, Vector
-from fusedsl.graph.primitives import FLOATS
+from fusedsl.codegen.cpu.vectors import Registers
 from fusedsl.schedule.cpu.passes import Pass
 
 Totals = dict[int, Registers]
@@ -38,7 +37,7 @@ def run_sweep(
     for row in rows:
         row.hoist(sweep.wanted, sweep.restores)
     if frame.body.scans:
-        run_points(rows, first, end, sweep, lambda points: _scan(points[0], totals[0], sweep))
+        run_scans(rows[0], totals[0], sweep, first, end)
         return
 
     # A tiled sweep comes a block at a time already.
@@ -70,8 +69,24 @@ def run_sweep(
                 row_totals[at].set(closed if alone else state.accumulator.merge(row_before[at], closed))
 
 
+def run_scans(
+    row: Scope, carries: Totals, sweep: Pass, first: Size, end: Size, before: dict[int, State] | None = None
+) -> None:
+    """`before` has the totals of a split row's earlier chunks."""
+
+    def visit(points: Sequence[Scope]) -> None:
+        (point,) = points
+        _restore(point, sweep)
+        scan_point(point, carries)
+        for at, total in (before or {}).items():
+            (point.values[at],) = row.frame.accumulators[at].fold(total, (point.values[at],))
+        compute_point(point, sweep)
+
+    run_points([row], first, end, sweep, visit)
+
+
 def compute_point(point: Scope, sweep: Pass) -> None:
-    """All that a pass does at one vector of points, but for its reductions."""
+    """All that a pass does at one vector of points, but for its folds."""
     frame, lanes = point.frame, point.lanes
     prefetch_ahead(point, sweep)
     _restore(point, sweep)
@@ -153,37 +168,3 @@ def _find_pivots(
             total = state.folded()[0]
             mean = frame.emit.do("divide", total, frame.emit.cast(count, total.dtype))
             row_totals[at].set(variances[at].centred_on(mean))
-
-
-def _scan(point: Scope, carries: Totals, sweep: Pass) -> None:
-    frame = point.frame
-    for at, carry in carries.items():
-        accumulator = frame.accumulators[at]
-        (element,) = point.evaluate(frame.body.values[at].args)
-        if frame.program.loops.across:
-            (point.values[at],) = accumulator.fold(carry.get(), (element,))
-            carry.set([point.values[at]])
-            continue
-        if point.mask:
-            element = frame.emit.do("where", point.mask, element, *accumulator.open())
-        element = frame.emit.broadcast(element, point.lanes)
-        point.values[at] = _scan_lanes(frame, accumulator, carry.get()[0], element)
-        carry.set([frame.emit.pick(point.values[at], [point.lanes - 1])])
-    compute_point(point, sweep)
-
-
-def _scan_lanes(frame: Frame, accumulator: Accumulator, carry: Vector, element: Vector) -> Vector:
-    emit, lanes = frame.emit, element.lanes
-    if element.dtype in FLOATS and accumulator.combiner.op in ("sum", "prod"):
-        # One lane after another, so that each rounding is NumPy's.
-        running = []
-        for lane in range(lanes):
-            (carry,) = accumulator.fold((carry,), (emit.pick(element, [lane]),))
-            running.append(carry)
-        return emit.join(running)
-    identity, shift = emit.broadcast(accumulator.open()[0], lanes), 1
-    while shift < lanes:
-        earlier = emit.pick(identity, range(lanes - shift, 2 * lanes - shift), element)
-        (element,) = accumulator.fold((earlier,), (element,))
-        shift *= 2
-    return accumulator.fold((carry,), (element,))[0]

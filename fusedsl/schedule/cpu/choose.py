@@ -6,11 +6,21 @@ from dataclasses import astuple, fields, replace
 from functools import lru_cache
 from math import prod
 
-from fusedsl.graph.primitives import ITEMSIZE
-from fusedsl.schedule.cpu.costs import Way, estimate, profile, register_lanes, turned_loads, ways
+from fusedsl.graph.primitives import FLOATS, ITEMSIZE
+from fusedsl.schedule.cpu.costs import (
+    MAX_TURNED_ROW,
+    TURNED_STEPS,
+    Way,
+    can_turn_rows,
+    estimate,
+    profile,
+    register_lanes,
+    turned_loads,
+    ways,
+)
 from fusedsl.schedule.cpu.layout import Layout, classify
 from fusedsl.schedule.cpu.passes import plan_passes
-from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule
+from fusedsl.schedule.cpu.schedules import Axes, CpuSchedule, LoopSchedule, TransposeSchedule, arrange_axes
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.schedule.cpu.work import tile_rows
 from fusedsl.schedule.loops.nest import BODIES_REMEMBERED, Body, Nest
@@ -20,12 +30,16 @@ ROW_TILES = (1, 2, 4, 8)
 # (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
 UNROLL_BY_SIZE = ((70, 4), (220, 2))
 MAX_LANES = 128
+TURNED_UNROLL = 1
 ROW_TILE = 4
 ROW_TILE_INSTRUCTIONS = 40
 
 # Fewer rows than this cannot keep the threads evenly busy, so long ones are split.
 FEW_ROWS = 16
 SPLIT_POINTS = 1 << 15
+# A split scan reads its row twice.
+FEW_SCANNED_ROWS = 4
+SPLIT_SCAN_POINTS = 1 << 17
 # Saved values must stay in the second-level cache.
 MAX_SAVED_BYTES = 512 << 10
 # Up to this many strided steps, the hardware follows every stream without tiling.
@@ -92,8 +106,10 @@ def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
         return "only vectors across rows are tiled"
     if body.column_sums and (schedule.across or schedule.split):
         return "column sums need vectors along whole rows"
-    if body.scans and schedule.split:
-        return "a scan cannot be split"
+    if body.scans and schedule.split and not _can_split_scans(body, schedule.across):
+        return "a scan is split only along its row, and never a product of floats"
+    if schedule.turned and (reason := _turn_refusal(nest, schedule)):
+        return reason
     if body.reductions and geometry.row_length == 1 and (schedule.split or schedule.tiled):
         return "a row of one element cannot be split or tiled"
     if schedule.save and schedule.split:
@@ -108,6 +124,28 @@ def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
     return None
 
 
+def _can_split_scans(body: Body, across: bool) -> bool:
+    """A part of a product can overflow where no running product does."""
+    scans = (body.values[at] for at in body.scans)
+    return not across and not any(scan.op == "cumprod" and scan.dtype in FLOATS for scan in scans)
+
+
+def _turn_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
+    if not schedule.across or schedule.tiled or schedule.split or schedule.row_tile > 1:
+        return "turned rows need vectors across whole, untiled rows"
+    layout = classify(nest)[0]
+    axes = arrange_axes(nest.body, layout.reduced, schedule.vector_axis, True)
+    if not can_turn_rows(nest.body, layout, axes):
+        return "no array is dense along the rows and strided across them, so there is nothing to turn"
+    if not _is_short(nest, axes):
+        return f"only rows of {TURNED_STEPS} to {MAX_TURNED_ROW} elements are turned"
+    return None
+
+
+def _is_short(nest: Nest, axes: Axes) -> bool:
+    return TURNED_STEPS <= nest.geometry.extents[axes.swept[0]] <= MAX_TURNED_ROW
+
+
 def _stores_only_rows(body: Body) -> bool:
     return body.kind == "reduction" and all(store.level == "row" for store in body.stores)
 
@@ -115,7 +153,11 @@ def _stores_only_rows(body: Body) -> bool:
 def _ranked_ways(nest: Nest, target: CpuTarget) -> list[tuple[float, Way]]:
     body, geometry = nest
     lanes, pointwise = register_lanes(body, target), body.kind == "pointwise"
-    options = ways(body, classify(nest)[0], lanes)
+    options = [
+        way
+        for way in ways(body, classify(nest)[0], lanes)
+        if not way.across or way.tile_axis is None or _is_short(nest, way.axes)
+    ]
     costed = [(estimate(way, geometry.extents, lanes, pointwise), way) for way in options]
     return sorted(costed, key=lambda pair: pair[0])
 
@@ -130,6 +172,12 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     prefetch = min(points, geometry.reach) * itemsize >= PREFETCH_BYTES
     stream = points * _stored_bytes(body) >= STREAM_BYTES and extent * itemsize >= STREAM_LINE_BYTES
     stream = stream and target.streams_quickly and not way.across
+    if way.tile_axis is not None and way.across:
+        turned = turned_loads(body, layout, axes.vector, way.tile_axis)
+        save = len(plan_passes(body, layout, axes, True, turned).saved) > len(turned)
+        return LoopSchedule(
+            axes.vector, True, min(unroll, TURNED_UNROLL), save=save, prefetch=prefetch, turned=True
+        )
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 
@@ -140,9 +188,12 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     width = min(extent, tile_rows(body, tiled)) if way.across else 1
     if body.kind == "pointwise":
         split = tiled or (not way.across and (not axes.outer or steps >= SPLIT_POINTS))
+    elif body.scans:
+        split = points < FEW_SCANNED_ROWS * steps and steps >= SPLIT_SCAN_POINTS
+        split = split and _can_split_scans(body, way.across)
     else:
         split = points < FEW_ROWS * steps * width and steps * width >= SPLIT_POINTS and steps > UNTILED_STEPS
-        split = split and not body.scans and not body.column_sums
+        split = split and not body.column_sums
 
     saved = () if split else plan_passes(body, layout, axes, True).saved
     held = steps * (width if tiled else register_lanes(body, target) * unroll if way.across else 1)

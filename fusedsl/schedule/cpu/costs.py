@@ -22,8 +22,11 @@ SCAN_PER_LANE = 3.0
 MISS_PER_LINE = 8.0
 TURN_PER_VECTOR = 6.0
 TURN_PER_EDGE_ELEMENT = 3.0
+ROW_TURN_PER_VECTOR = 8.0
 MAX_SQUARE = 16  # the side of the largest square of elements that is turned in registers
 MIN_NEIGHBOURS = 4
+TURNED_STEPS = 4  # of a short row are read or written as one
+MAX_TURNED_ROW = 256  # a vector of longer rows would leave the first-level cache
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
@@ -45,7 +48,7 @@ class Way(NamedTuple):
 
     axes: Axes
     across: bool
-    tile_axis: int | None
+    tile_axis: int | None  # what is dense along it is turned; across rows, it is the swept axis
     step: float
     hoisted: float
     hoisted_vectors: int  # loaded once and held in registers through the sweep
@@ -87,6 +90,17 @@ def turned_loads(body: Body, layout: Layout, vector_axis: int, tile_axis: int) -
     )
 
 
+def turned_stores(body: Body, layout: Layout, vector_axis: int, swept_axis: int) -> tuple[int, ...]:
+    """The accesses that a kernel with turned rows stores through its tile."""
+    strides = {store.access: layout.strides(store.access) for store in body.stores if store.level == "point"}
+    return tuple(at for at, each in strides.items() if each[vector_axis] is None and each[swept_axis] == 1)
+
+
+def can_turn_rows(body: Body, layout: Layout, axes: Axes) -> bool:
+    finders = turned_loads, turned_stores
+    return len(axes.swept) == 1 and any(find(body, layout, axes.vector, axes.swept[0]) for find in finders)
+
+
 @lru_cache(BODIES_REMEMBERED)
 def crosses_lines(body: Body, layout: Layout, axes: Axes) -> bool:
     """Whether a reduction along lines has an input that is dense from one line to the next."""
@@ -124,6 +138,8 @@ def ways(body: Body, layout: Layout, lanes: int) -> tuple[Way, ...]:
         for is_across in [False] * along + [True] * across:
             axes = arrange_axes(body, layout.reduced, axis, is_across)
             found.append(_weigh(body, layout, lanes, axes, is_across, None))
+            if is_across and can_turn_rows(body, layout, axes):
+                found.append(_weigh(body, layout, lanes, axes, True, axes.swept[0]))
         for tile_axis in range(rank if pointwise else 0):
             if turned_loads(body, layout, axis, tile_axis):
                 axes = arrange_axes(body, layout.reduced, axis, False)
@@ -134,12 +150,13 @@ def ways(body: Body, layout: Layout, lanes: int) -> tuple[Way, ...]:
 def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, tile_axis: int | None) -> Way:
     varying, swept = varying_axes(body, layout), axis_set(axes.swept)
     turned = () if tile_axis is None else turned_loads(body, layout, axes.vector, tile_axis)
+    stored = turned_stores(body, layout, axes.vector, tile_axis) if across and tile_axis is not None else ()
     neighbours = neighbouring_loads(body, layout, axes.vector, lanes)
 
     def memory(access: int, per_lane: float) -> float:
         strides = layout.strides(access)
         stride = strides[axes.vector]
-        if stride in (0, 1, -1):
+        if stride in (0, 1, -1) or access in stored:
             return 1.0
         # The rest of each cache line is used much later if it belongs to other rows.
         missed = any(strides[axis] == 1 for axis in axes.outer)
@@ -149,7 +166,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
 
     def cycles(at: int) -> float:
         value = body.values[at]
-        if at in turned or at in neighbours:
+        if at in neighbours:
             return TURN_PER_VECTOR
         if value.op == "gather":
             return lanes * GATHER_PER_LANE
@@ -159,8 +176,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return SCAN_PER_LANE * lanes
         return 0.6 * instruction_count(value.op)
 
-    passes = plan_passes(body, layout, axes, True)
-    step = 0.0
+    passes = plan_passes(body, layout, axes, True, turned)
+    step = (ROW_TURN_PER_VECTOR if across else TURN_PER_VECTOR) * (len(turned) + len(stored))
     for sweep in passes.sweeps:
         computed = [at for at in dependencies(body, sweep.wanted, sweep.restores) if varying[at] & swept]
         step += sum(map(cycles, (*computed, *sweep.folds, *sweep.column_sums)))
@@ -172,7 +189,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         for value, along in zip(body.values, varying, strict=True)
     )
     accesses = [value.attr for at, value in enumerate(body.values) if value.op in LOADS and at not in turned]
-    accesses += (store.access for store in body.stores)
+    accesses += (store.access for store in body.stores if store.access not in stored)
     by_lane = any(layout.strides(access)[axes.vector] is None for access in accesses)
     by_lane |= any(
         value.op == "gather" and varying[value.args[1]] & 1 << axes.vector for value in body.values
@@ -199,6 +216,6 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
             cycles += rows * extent * (1 - in_squares) * TURN_PER_EDGE_ELEMENT
         return cycles
     cycles = way.hoisted + steps * way.step
-    if pointwise:
+    if pointwise and way.tile_axis is None:
         cycles = ceil_div(steps, TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
     return rows // extent * vectors * cycles

@@ -28,14 +28,15 @@ class Passes(NamedTuple):
     sweeps: tuple[Pass, ...]
     row_stores: tuple[Store, ...]
     column_stores: tuple[Store, ...]
+    turned: tuple[int, ...]  # loads that are saved before the first pass
 
     @property
     def saved(self) -> tuple[int, ...]:
-        return tuple(at for sweep in self.sweeps for at in sweep.saves)
+        return self.turned + tuple(at for sweep in self.sweeps for at in sweep.saves)
 
 
 @lru_cache(BODIES_REMEMBERED)
-def plan_passes(body: Body, layout: Layout, axes: Axes, save: bool) -> Passes:
+def plan_passes(body: Body, layout: Layout, axes: Axes, save: bool, turned: tuple[int, ...] = ()) -> Passes:
     varying, swept, ready = varying_axes(body, layout), axis_set(axes.swept), body.ready_after
 
     def once_per_row(store: Store) -> bool:
@@ -61,12 +62,14 @@ def plan_passes(body: Body, layout: Layout, axes: Axes, save: bool) -> Passes:
         wanted = (*operands, *(store.value for store in stores))
         sweeps.append(Pass(folds, column_sums, stores, (), (), wanted))
     if save:
-        sweeps = _with_saves(body, layout, axes, sweeps)
-    return Passes(tuple(sweeps), row_stores, column_stores)
+        sweeps = _with_saves(body, _recompute_costs(body, layout, axes, turned), sweeps)
+    for number, sweep in enumerate(sweeps if turned else ()):
+        needed = (at for at in dependencies(body, sweep.wanted, sweep.restores) if at in turned)
+        sweeps[number] = sweep._replace(restores=(*sweep.restores, *needed))
+    return Passes(tuple(sweeps), row_stores, column_stores, turned)
 
 
-def _with_saves(body: Body, layout: Layout, axes: Axes, sweeps: list[Pass]) -> list[Pass]:
-    costs = _recompute_costs(body, layout, axes)
+def _with_saves(body: Body, costs: list[int], sweeps: list[Pass]) -> list[Pass]:
     first_pass: dict[int, int] = {}
     saved: set[int] = set()
     restores = []
@@ -84,7 +87,7 @@ def _with_saves(body: Body, layout: Layout, axes: Axes, sweeps: list[Pass]) -> l
     ]
 
 
-def _recompute_costs(body: Body, layout: Layout, axes: Axes) -> list[int]:
+def _recompute_costs(body: Body, layout: Layout, axes: Axes, turned: tuple[int, ...]) -> list[int]:
     """Instructions per point to reach each value from memory; 0 for one that is hoisted."""
     varying, swept = varying_axes(body, layout), axis_set(axes.swept)
     costs: list[int] = []
@@ -94,6 +97,6 @@ def _recompute_costs(body: Body, layout: Layout, axes: Axes) -> list[int]:
             continue
         own = ELEMENTWISE[value.op].cost if value.op in ELEMENTWISE else 1
         if value.op == "gather" or (value.op in LOADS and layout.strides(value.attr)[axes.vector] is None):
-            own = SAVE_COST
+            own = 1 if at in turned else SAVE_COST
         costs.append(min(own + sum(costs[arg] for arg in set(value.args)), 100 * SAVE_COST))
     return costs

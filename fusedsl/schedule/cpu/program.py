@@ -15,6 +15,7 @@ from fusedsl.schedule.cpu.costs import (
     profile,
     register_lanes,
     turned_loads,
+    turned_stores,
 )
 from fusedsl.schedule.cpu.layout import Layout, axis_set, classify, dependencies, varying_axes
 from fusedsl.schedule.cpu.passes import Pass, Passes, plan_passes
@@ -49,9 +50,9 @@ class Phase(NamedTuple):
 
 
 class Array(NamedTuple):
-    """One array in scratch memory, which belongs to value `at`."""
+    """One array in scratch memory, which belongs to value `at`, or for a turned store to that access."""
 
-    role: Literal["total", "result", "saved", "column_block", "column_total", "bins"]
+    role: Literal["total", "result", "saved", "turned", "column_block", "column_total", "bins"]
     at: int
     field: int
     dtype: str
@@ -101,11 +102,23 @@ class Program:
 
     @cached_property
     def passes(self) -> Passes:
-        passes, schedule = plan_passes(self.body, self.layout, self.axes, self.loops.save), self.schedule
-        if isinstance(schedule, LoopSchedule):
+        body, layout, axes, schedule = self.body, self.layout, self.axes, self.schedule
+        turned: tuple[int, ...] = ()
+        if isinstance(schedule, TransposeSchedule):
+            turned = turned_loads(body, layout, axes.vector, schedule.tile_axis)
+        elif schedule.turned:
+            turned = turned_loads(body, layout, axes.vector, axes.swept[0])
+        passes = plan_passes(body, layout, axes, self.loops.save, turned)
+        if not body.scans or not self.loops.split:
             return passes
-        turned = turned_loads(self.body, self.layout, schedule.vector_axis, schedule.tile_axis)
-        return passes._replace(sweeps=(passes.sweeps[0]._replace(restores=turned),))
+        # A first pass finds the total of each chunk.
+        operands = tuple(body.values[at].args[0] for at in body.scans)
+        return passes._replace(sweeps=(Pass(body.scans, (), (), (), (), operands), *passes.sweeps))
+
+    @cached_property
+    def turned_stores(self) -> tuple[int, ...]:
+        axes = self.axes
+        return turned_stores(self.body, self.layout, axes.vector, axes.swept[0]) if self.loops.turned else ()
 
     @cached_property
     def lanes(self) -> int:
@@ -194,22 +207,20 @@ class Program:
         phases = []
         for number, sweep in enumerate(self.passes.sweeps):
             phases.append(Phase("chunks", number))
-            if sweep.folds:
+            if sweep.folds and not (number and self.body.scans):
                 phases.append(Phase("merge", number))
         return tuple(phases)
 
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
-        body, schedule = self.body, self.schedule
+        body = self.body
         arrays = [Array("bins", at, 0, body.values[at].dtype) for at in body.scatters]
-        if isinstance(schedule, TransposeSchedule):
-            turned = self.passes.sweeps[0].restores
-            return (*arrays, *(Array("saved", at, 0, body.values[at].dtype) for at in turned))
         arrays += (Array("saved", at, 0, body.values[at].dtype) for at in self.passes.saved)
+        arrays += (Array("turned", access, 0, body.dtype_of(access)) for access in self.turned_stores)
         for at in body.column_sums:
             arrays.append(Array("column_block", at, 0, body.values[at].dtype))
             arrays += (Array("column_total", at, *field) for field in enumerate(total_dtypes(body, at)))
-        if schedule.split or schedule.tiled:
+        if self.loops.split or self.loops.tiled:
             for at in body.reductions + body.scans:
                 arrays.append(Array("result", at, 0, body.values[at].dtype))
                 arrays += (Array("total", at, *field) for field in enumerate(total_dtypes(body, at)))
@@ -288,6 +299,7 @@ def _entries(program: Program, work: Work, array: Array) -> int:
         "total": work.chunks * work.slots,
         "result": work.slots,
         "saved": work.spots,
+        "turned": work.spots,
         "column_block": work.spots,
         "column_total": work.tasks * work.spots,
     }[array.role]

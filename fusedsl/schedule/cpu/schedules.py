@@ -21,12 +21,14 @@ class LoopSchedule:
     save: bool = False  # costly values are kept from one pass to the next
     prefetch: bool = False
     stream: bool = False  # non-temporal stores
+    turned: bool = False  # across only: short dense rows are transposed in registers, and not gathered
 
     def describe(self) -> str:
         direction = "across rows, on" if self.across else "along"
         notes = {
             "split over tasks": self.split,
             "tiles in memory order": self.tiled,
+            "rows turned in registers": self.turned,
             f"{self.row_tile} rows at a time": self.row_tile > 1,
             "costly values saved": self.save,
             "prefetch": self.prefetch,

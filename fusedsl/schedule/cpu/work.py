@@ -174,7 +174,7 @@ def _cut_lines(
         most = BLOCK_STEPS * wide
     elif not schedule.split:
         return extent, 1 << 40
-    elif body.reductions:
+    elif body.reductions or body.scans:
         most = PLAIN_PIECE_VECTORS * lanes
     else:
         most = max(ceil_div(extent * rows, tasks), PLAIN_PIECE_VECTORS * lanes)
