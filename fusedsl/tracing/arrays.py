@@ -12,6 +12,7 @@ from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Node
 from fusedsl.graph.symbolic import Expr, Shape, call, given, item, pack
 from fusedsl.graph.terms import Term
+from fusedsl.graph.updates import before_other_updates
 from fusedsl.graph.views import (
     IndexMap,
     Order,
@@ -101,8 +102,11 @@ def _holds_stand_ins(sequence: Sequence[Any]) -> bool:
 
 
 def read(array: Proxy) -> Term:
-    session = array._session
-    return Term(session, _viewed(session, session.contents(array._storage), array._steps)[-1])
+    session, steps = array._session, array._steps
+    node = session.contents(array._storage)
+    if steps and steps[0].op == "view":
+        node = before_other_updates(node, steps[0].attr)
+    return Term(session, _viewed(session, node, steps)[-1])
 
 
 def term_of(value: Any, dtype: DType) -> Term:

@@ -8,7 +8,6 @@ from math import prod
 
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
 from fusedsl.schedule.cpu.costs import (
-    MAX_TURNED_ROW,
     TURNED_STEPS,
     Way,
     can_turn_rows,
@@ -30,7 +29,6 @@ ROW_TILES = (1, 2, 4, 8)
 # (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
 UNROLL_BY_SIZE = ((70, 4), (220, 2))
 MAX_LANES = 128
-TURNED_UNROLL = 1
 ROW_TILE = 4
 ROW_TILE_INSTRUCTIONS = 40
 
@@ -40,6 +38,8 @@ SPLIT_POINTS = 1 << 15
 # A split scan reads its row twice.
 FEW_SCANNED_ROWS = 4
 SPLIT_SCAN_POINTS = 1 << 17
+MAX_TURNED_ROW = 256  # a vector of longer rows would leave the first-level cache
+MAX_TURNED_POINTWISE = 32  # past this, vectors along the row are full enough, and a transpose has its tiles
 # Saved values must stay in the second-level cache.
 MAX_SAVED_BYTES = 512 << 10
 # Up to this many strided steps, the hardware follows every stream without tiling.
@@ -106,8 +106,8 @@ def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
         return "only vectors across rows are tiled"
     if body.column_sums and (schedule.across or schedule.split):
         return "column sums need vectors along whole rows"
-    if body.scans and schedule.split and not _can_split_scans(body, schedule.across):
-        return "a scan is split only along its row, and never a product of floats"
+    if body.scans and schedule.split and not _can_split_scans(nest, schedule.across):
+        return f"a scan is split only along a row of {SPLIT_SCAN_POINTS} or more, and no product of floats is"
     if schedule.turned and (reason := _turn_refusal(nest, schedule)):
         return reason
     if body.reductions and geometry.row_length == 1 and (schedule.split or schedule.tiled):
@@ -124,10 +124,11 @@ def _loop_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
     return None
 
 
-def _can_split_scans(body: Body, across: bool) -> bool:
+def _can_split_scans(nest: Nest, across: bool) -> bool:
     """A part of a product can overflow where no running product does."""
-    scans = (body.values[at] for at in body.scans)
-    return not across and not any(scan.op == "cumprod" and scan.dtype in FLOATS for scan in scans)
+    scans = (nest.body.values[at] for at in nest.body.scans)
+    multiplies = any(scan.op == "cumprod" and scan.dtype in FLOATS for scan in scans)
+    return not across and not multiplies and nest.geometry.row_length >= SPLIT_SCAN_POINTS
 
 
 def _turn_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
@@ -138,12 +139,16 @@ def _turn_refusal(nest: Nest, schedule: LoopSchedule) -> str | None:
     if not can_turn_rows(nest.body, layout, axes):
         return "no array is dense along the rows and strided across them, so there is nothing to turn"
     if not _is_short(nest, axes):
-        return f"only rows of {TURNED_STEPS} to {MAX_TURNED_ROW} elements are turned"
+        return f"only rows of {TURNED_STEPS} to {_longest_turned(nest.body)} elements are turned"
     return None
 
 
 def _is_short(nest: Nest, axes: Axes) -> bool:
-    return TURNED_STEPS <= nest.geometry.extents[axes.swept[0]] <= MAX_TURNED_ROW
+    return TURNED_STEPS <= nest.geometry.extents[axes.swept[0]] <= _longest_turned(nest.body)
+
+
+def _longest_turned(body: Body) -> int:
+    return MAX_TURNED_POINTWISE if body.kind == "pointwise" else MAX_TURNED_ROW
 
 
 def _stores_only_rows(body: Body) -> bool:
@@ -175,9 +180,7 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     if way.tile_axis is not None and way.across:
         turned = turned_loads(body, layout, axes.vector, way.tile_axis)
         save = len(plan_passes(body, layout, axes, True, turned).saved) > len(turned)
-        return LoopSchedule(
-            axes.vector, True, min(unroll, TURNED_UNROLL), save=save, prefetch=prefetch, turned=True
-        )
+        return LoopSchedule(axes.vector, True, save=save, prefetch=prefetch, turned=True)
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 
@@ -189,8 +192,7 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     if body.kind == "pointwise":
         split = tiled or (not way.across and (not axes.outer or steps >= SPLIT_POINTS))
     elif body.scans:
-        split = points < FEW_SCANNED_ROWS * steps and steps >= SPLIT_SCAN_POINTS
-        split = split and _can_split_scans(body, way.across)
+        split = geometry.rows < FEW_SCANNED_ROWS and _can_split_scans(nest, way.across)
     else:
         split = points < FEW_ROWS * steps * width and steps * width >= SPLIT_POINTS and steps > UNTILED_STEPS
         split = split and not body.column_sums

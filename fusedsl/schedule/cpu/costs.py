@@ -26,7 +26,6 @@ ROW_TURN_PER_VECTOR = 8.0
 MAX_SQUARE = 16  # the side of the largest square of elements that is turned in registers
 MIN_NEIGHBOURS = 4
 TURNED_STEPS = 4  # of a short row are read or written as one
-MAX_TURNED_ROW = 256  # a vector of longer rows would leave the first-level cache
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.dtypes import INT64
 from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
@@ -15,10 +16,21 @@ from fusedsl.tracing.numbers import as_size, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.indexing import gather_along
-from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, known_values, listed, rule
+from fusedsl.tracing.rules.table import (
+    RULES,
+    axis_of,
+    deliver,
+    fusable,
+    integer,
+    is_known,
+    known_values,
+    listed,
+    rule,
+)
 from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 
+MAX_COMPUTED_SHIFTS = 8  # each is a gather
 MAX_PIECES = 64  # every element tests which piece it is in, so past this a copy is quicker
 
 
@@ -164,19 +176,40 @@ if hasattr(np, "unstack"):
     RULES[np.unstack] = lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0))
 
 
+def _is_computed(shift: Any) -> bool:
+    return is_proxy(shift) and not is_known(shift) and not current().executor.deferrer
+
+
+def _elements(shift: Any) -> list[Any]:
+    is_vector = shift.ndim == 1 and 1 <= shift.shape[0] <= MAX_COMPUTED_SHIFTS
+    return [shift[at] for at in range(force(shift.shape[0]))] if is_vector else [shift]
+
+
+def _rolled_by_element(array: Any, shift: Any, axis: int) -> Any:
+    """A shift that is read from an array decides no shape, so it can be an offset into a gather."""
+    if shift.ndim or not np.can_cast(shift.dtype, INT64) or shift.dtype.kind == "b" or array.size == 0:
+        raise NotFusable("its shifts are no integers, or it has no elements")
+    extent = array.shape[axis]
+    source = positions(extent) - shift.astype(INT64) % extent
+    return gather_along(array, read(np.where(source < 0, source + extent, source)), axis)
+
+
 @rule(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if axis is None:
         return roll(np.ravel(a), shift, 0).reshape(a.shape)
-    shifts, axes = listed(shift), listed(axis)
+    shifts, axes = _elements(shift) if _is_computed(shift) else listed(shift), listed(axis)
     if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
         raise ValueError("shape mismatch: `shift` and `axis` cannot be broadcast together")
     totals: dict[int, Any] = {}
-    for at in range(max(len(shifts), len(axes))):
-        along = axis_of(axes[at % len(axes)], a.ndim)
-        totals[along] = totals.get(along, 0) + integer(shifts[at % len(shifts)])
     result = a
+    for at in range(max(len(shifts), len(axes))):
+        along, amount = axis_of(axes[at % len(axes)], a.ndim), shifts[at % len(shifts)]
+        if _is_computed(amount):
+            result = _rolled_by_element(result, amount, along)
+        else:
+            totals[along] = totals.get(along, 0) + integer(amount)
     for along, total in totals.items():
         if a.shape[along] != 0:
             edge = -total % a.shape[along]

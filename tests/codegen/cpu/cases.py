@@ -144,6 +144,27 @@ def scans(shape, axis, dtype):
     return sketch
 
 
+@case((1, "int32"), (3, "float64"))
+def long_scans(rows, dtype):
+    """Of whole numbers, whose sums are exact in any order."""
+    array = np.round(sample((rows, 140_001)) * 9).astype(dtype)
+    sketch = Sketch(array.shape, [1])
+    x = sketch.load(array)
+    sketch.store(sketch.op("cumsum", x), into=array)
+    sketch.store(sketch.op("subtract", sketch.op("cummax", x), x))
+    return sketch
+
+
+@case((37, 9, "float32"), (530, 5, "float64"), (70, 23, "int8"))
+def short_rows_with_gaps(rows, length, dtype):
+    array, sketch = sample((rows, length + 2), dtype)[::-1, 1:-1], Sketch([rows, length], [1])
+    x, chosen = sketch.load(array), sketch.load(sample((rows, length), "bool", seed=1))
+    peak = sketch.op("max", x)
+    sketch.store(sketch.op("where", chosen, peak, sketch.load(sample((rows, 1), dtype, seed=2))), into=array)
+    sketch.store(sketch.op("less", x, peak))
+    return sketch
+
+
 @case((), (41, 7))
 def pairwise_products(count=11, width=150):
     sketch = Sketch([5, count, width], [2])

@@ -34,6 +34,7 @@ def normalization(shape, reduced):
         ((2, 1 << 20), [1], {"across": False, "split": True}),
         ((4096, 1024), [0], {"across": True, "tiled": True, "split": True}),
         ((100_000, 3), [1], {"across": True, "tiled": False, "split": False}),
+        ((100_000, 10), [1], {"across": True, "turned": True}),
         ((30, 100), [1], {"prefetch": False, "stream": False}),
     ],
 )
@@ -74,6 +75,10 @@ def test_sizes_share_kernels(target):
         ("pairwise_products", LoopSchedule(2, tiled=True), "across rows are tiled"),
         ("pairwise_products", TransposeSchedule(2, 1), "only pointwise"),
         ("scans-(1,99)-1-int64", LoopSchedule(1, split=True), "scan"),
+        ("pairwise_products", LoopSchedule(2, turned=True), "vectors across"),
+        ("statistics-(500,83)-(0,)-float32", LoopSchedule(1, across=True, turned=True), "nothing to turn"),
+        ("statistics-(3,40,70)-(1,)-int32", LoopSchedule(2, True, tiled=True, turned=True), "untiled"),
+        ("softmax_in_place-(20,333)-(1,)", LoopSchedule(0, across=True, turned=True), "4 to 256"),
         ("column_sums-(41,5)-float64", LoopSchedule(0, across=True), "column sums"),
     ],
 )
@@ -93,8 +98,9 @@ def test_a_view_shares_memory_and_keeps_it_alive():
 def test_bits_do_not_depend_on_threads_and_a_warm_process_builds_no_ir(tmp_path):
     script = """
 import hashlib, sys
-from codegen.cpu.cases import column_sums, statistics
-for sketch in statistics((1, 1 << 20), [1], "float32"), column_sums((3000, 300), "float32"):
+from codegen.cpu.cases import column_sums, scans, statistics
+sums = statistics((1, 1 << 20), [1], "float32"), column_sums((3000, 300), "float32")
+for sketch in *sums, scans((1, 1 << 20), 1, "float32"):
     sketch.run()
     print(hashlib.sha256(b"".join(output.tobytes() for output in sketch.outputs)).hexdigest())
 print("fusedsl.codegen.cpu.module" in sys.modules)
