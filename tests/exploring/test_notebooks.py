@@ -21,8 +21,8 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch, request):
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
 
 
-def test_all_four_are_saved_with_outputs_and_no_local_path():
-    assert len(NOTEBOOKS) == 4
+def test_all_five_are_saved_with_outputs_and_no_local_path():
+    assert len(NOTEBOOKS) == 5
     for path in NOTEBOOKS:
         cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)

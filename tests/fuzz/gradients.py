@@ -8,17 +8,21 @@ from fuzz.oracle import ERRORS, quietly
 from fuzz.tolerances import is_inexact
 from support.differences import check_gradient
 
-from fusedsl import FusionError
+from fusedsl import FusionError, fuse, spec
 
 # Rounding to these makes steps that are wider than a difference's.
 _NARROW = re.compile(r"\b(b?float16|float32|complex64)\b")
-# All that may be refused: a call that breaks the graph, and arithmetic on a float's bits.
-_REFUSALS = "does not fuse|has no gradient rule"
 
 
 def _in_double_precision(argument):
     dtype = np.dtype(argument.dtype)
     return argument._replace(dtype="complex128" if dtype.kind == "c" else "float64" if is_inexact(dtype) else dtype.name)
+
+
+def _may_be_refused(case, function, arrays):
+    """If it breaks the graph, or computes with a float's bits."""
+    with quietly():
+        return ".view(" in case.source or not fuse(function).plan(*(spec(x.shape, x.dtype) for x in arrays)).complete
 
 
 def check_case_gradient(case, device="cpu"):
@@ -45,8 +49,7 @@ def check_case_gradient(case, device="cpu"):
     try:
         return check_gradient(results, *arrays, device=device)
     except Exception as error:
-        if isinstance(error, FusionError) and re.search(_REFUSALS, str(error)):
-            print("REFUSED", error)
+        if isinstance(error, FusionError) and _may_be_refused(case, results, arrays):
             return 0
         error.add_note(f"{case.source}\n{case.arguments}\n{call}")
         raise

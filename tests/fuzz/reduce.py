@@ -5,19 +5,19 @@ import re
 from fuzz.oracle import check_case
 
 
-def failure_of(case, device):
+def failure_of(case, device, check=check_case):
     try:
-        check_case(case, device)
+        check(case, device)
     except Exception as error:  # noqa: BLE001 - a crash is a finding too
         return error
     return None
 
 
-def smallest(case, error, device):
+def smallest(case, error, device, check=check_case):
     """A case that fails in the same way, with its error."""
     while True:
         for simpler in _simpler(case):
-            found = failure_of(simpler, device)
+            found = failure_of(simpler, device, check)
             if found and _kind(found) == _kind(error):
                 case, error = simpler, found
                 break

@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 from fuzz.cases import Argument, Call, Statement
 from fuzz.faults import FAULTS
+from fuzz.gradients import check_case_gradient
 from fuzz.reduce import failure_of
-from fuzz.run import different_cases, report
+from fuzz.run import FOR_GRADIENTS, different_cases, report
 from fuzz.strategies import GROUPS, _stays_small
 
 from fusedsl.tracing.rules import name_of
@@ -22,6 +23,11 @@ def test_random_programs_do_what_numpy_does(seed, device):
     for case in itertools.islice(different_cases(device, seed), PROGRAMS[device]):
         if error := failure_of(case, device):
             pytest.fail(report(case, error, device), pytrace=False)
+
+
+def test_random_programs_have_the_gradients_that_differences_give(device):
+    cases = itertools.islice(different_cases(device, 0, **FOR_GRADIENTS), PROGRAMS[device])
+    assert sum(check_case_gradient(case, device) > 0 for case in cases) >= PROGRAMS[device] // 4
 
 
 @pytest.mark.parametrize("fault", ["wrong_tail", "missing_guard"])

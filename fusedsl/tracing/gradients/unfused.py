@@ -39,7 +39,7 @@ def call(
 ) -> Any:
     """A result with no gradient rule is an error only if the gradient comes to need it."""
     session = current()
-    varying = [leaf for leaf in leaves_of((args, kwargs)) if varies(leaf)]
+    varying = [leaf for leaf in leaves_of((args, kwargs)) if varies(leaf) and leaf.size]
     if not varying:
         return run()
     if function in (np.put, np.place, np.putmask, np.insert) and len(args) > 2 and not varies(args[1]):
