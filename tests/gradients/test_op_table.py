@@ -14,7 +14,9 @@ from fusedsl.random import default_rng
 from fusedsl.tracing.rules import name_of, special, ufuncs
 from fusedsl.tracing.rules.table import RULES, STEERED_RULES
 
-LINES = [line for line in Path(__file__).with_name("functions.txt").read_text().splitlines() if line[0] != "#"]
+LINES = [
+    line for line in Path(__file__).with_name("functions.txt").read_text().splitlines() if line[0] != "#"
+]
 LINES += ["np.cumulative_sum(x, axis=0), np.cumulative_prod(v), np.unstack(x)"] * hasattr(np, "unstack")
 # These give no floats, or none that depend on an array's values.
 WITHOUT_GRADIENT = """

@@ -133,7 +133,9 @@ def cut_out(
 
     on_the_way = reachable(results, lambda node: meant(node).args if is_followed(node) else ())
     read = (n for node in filter(is_followed, on_the_way) for n in values_read(node, meant(node), active))
-    needed = set(reachable([*read, *carried], lambda node: () if is_kept(node) else (*node.args, *meant(node).args)))
+    needed = set(
+        reachable([*read, *carried], lambda node: () if is_kept(node) else (*node.args, *meant(node).args))
+    )
     followed = set(filter(is_followed, on_the_way))
     nodes = sorted(needed.union(on_the_way), key=lambda node: node.id)
     places = {node: at for at, node in enumerate(nodes)}

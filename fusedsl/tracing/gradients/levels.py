@@ -17,7 +17,6 @@ from fusedsl.tracing.numbers import stand_in
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.storage import Storage
 
-
 MAX_PLAIN_RECORDS = 8  # more come from a loop that breaks the graph in each turn
 
 
@@ -61,7 +60,9 @@ class Level:
             self._examined = len(graph.nodes)
         return node in self._active and is_inexact(node.dtype)
 
-    def record(self, results: Iterable[Node], keep: Callable[[Node], Any], carried: Sequence[Node] = ()) -> dict[Node, int]:
+    def record(
+        self, results: Iterable[Node], keep: Callable[[Node], Any], carried: Sequence[Node] = ()
+    ) -> dict[Node, int]:
         """Ends a stage, and labels those of `results` that vary. `keep` gives an array for a node."""
         varying = list(dict.fromkeys(filter(self.varies, results)))
         labels = {node: self.sources[node] for node in varying if node in self.sources}

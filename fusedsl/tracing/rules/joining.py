@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.node import CUT, Node
 from fusedsl.graph.dtypes import INT64
+from fusedsl.graph.node import CUT, Node
 from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
-from fusedsl.tracing.numbers import as_size, force, is_number, peek
+from fusedsl.tracing.numbers import force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.indexing import gather_along

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.compare import Reference, assert_same, normal
 from support.lazy import check, computed, nothing_computed
-from tracing.rules.snippets import function_of, _outcome, lines_of, variables
+from tracing.rules.snippets import _outcome, function_of, lines_of, variables
 
 from fusedsl import fuse
 from fusedsl.interop.dask import handover, recipe
