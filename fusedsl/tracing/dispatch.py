@@ -71,6 +71,8 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
+    if session.tape:
+        session.tape.checkpoint(site)
     return result
 
 

@@ -8,18 +8,32 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.graph.dtypes import INT64
+from fusedsl.graph.node import CUT, Node
 from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
-from fusedsl.tracing.numbers import as_size, force, is_number, peek
+from fusedsl.tracing.numbers import force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.indexing import gather_along
-from fusedsl.tracing.rules.table import RULES, axis_of, deliver, fusable, integer, known_values, listed, rule
+from fusedsl.tracing.rules.table import (
+    RULES,
+    axis_of,
+    deliver,
+    fusable,
+    integer,
+    is_known,
+    known_values,
+    listed,
+    rule,
+)
 from fusedsl.tracing.rules.ufuncs import layout
 from fusedsl.tracing.session import NotFusable
 
+MAX_COMPUTED_SHIFTS = 8  # each is a gather
 MAX_PIECES = 64  # every element tests which piece it is in, so past this a copy is quicker
+GROUP_SIZE = 16
 
 
 def cut(array: Any, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Any:
@@ -38,7 +52,7 @@ def concatenate(
     pieces = [as_array(each) for each in arrays]
     if axis is None:
         pieces, axis = [np.ravel(piece) for piece in pieces], 0
-    if len(pieces) > MAX_PIECES:
+    if len(pieces) > MAX_PIECES and not current().tape:  # a gradient could not follow NumPy's copy
         raise NotFusable(f"it joins more than {MAX_PIECES} arrays")
     if not pieces[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
@@ -50,14 +64,21 @@ def concatenate(
                 "all the input array dimensions except for the concatenation axis must match exactly, "
                 f"but got {shapes}"
             )
-        shape[axis] = shape[axis] + piece.shape[axis]
     kind = fusable(np.result_type(*(piece.dtype for piece in pieces)) if dtype is None else dtype)
     if not all(np.can_cast(piece.dtype, kind, casting) for piece in pieces):
         raise TypeError(f"Cannot cast array data to {kind!r} according to the rule {casting!r}")
-    session = current()
-    nodes = [read(piece).cast(kind).node for piece in pieces]
-    node = session.node("concatenate", nodes, tuple(map(as_size, shape)), kind, axis)
-    return deliver(fresh(Term(session, node), common_order(pieces, len(shape))), out)
+    node = _joined([read(piece).cast(kind).node for piece in pieces], axis)
+    return deliver(fresh(Term(current(), node), common_order(pieces, len(shape))), out)
+
+
+def _joined(nodes: list[Node], axis: int) -> Node:
+    """Too many for one kernel are joined in groups, each of which is stored."""
+    session, first = current(), nodes[0]
+    if len(nodes) > MAX_PIECES:
+        groups = (_joined(nodes[at : at + GROUP_SIZE], axis) for at in range(0, len(nodes), GROUP_SIZE))
+        return _joined([session.node("copy", [each], each.shape, each.dtype, CUT) for each in groups], axis)
+    shape = *first.shape[:axis], sum(node.shape[axis] for node in nodes), *first.shape[axis + 1 :]
+    return session.node("concatenate", nodes, shape, first.dtype, axis)
 
 
 @rule(np.stack)
@@ -164,19 +185,40 @@ if hasattr(np, "unstack"):
     RULES[np.unstack] = lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0))
 
 
+def _is_computed(shift: Any) -> bool:
+    return is_proxy(shift) and not is_known(shift) and not current().executor.deferrer
+
+
+def _elements(shift: Any) -> list[Any]:
+    is_vector = shift.ndim == 1 and 1 <= shift.shape[0] <= MAX_COMPUTED_SHIFTS
+    return [shift[at] for at in range(force(shift.shape[0]))] if is_vector else [shift]
+
+
+def _rolled_by_element(array: Any, shift: Any, axis: int) -> Any:
+    """A shift that is read from an array decides no shape, so it can be an offset into a gather."""
+    if shift.ndim or not np.can_cast(shift.dtype, INT64) or shift.dtype.kind == "b" or array.size == 0:
+        raise NotFusable("its shifts are no integers, or it has no elements")
+    extent = array.shape[axis]
+    source = positions(extent) - shift.astype(INT64) % extent
+    return gather_along(array, read(np.where(source < 0, source + extent, source)), axis)
+
+
 @rule(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if axis is None:
         return roll(np.ravel(a), shift, 0).reshape(a.shape)
-    shifts, axes = listed(shift), listed(axis)
+    shifts, axes = _elements(shift) if _is_computed(shift) else listed(shift), listed(axis)
     if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
         raise ValueError("shape mismatch: `shift` and `axis` cannot be broadcast together")
     totals: dict[int, Any] = {}
-    for at in range(max(len(shifts), len(axes))):
-        along = axis_of(axes[at % len(axes)], a.ndim)
-        totals[along] = totals.get(along, 0) + integer(shifts[at % len(shifts)])
     result = a
+    for at in range(max(len(shifts), len(axes))):
+        along, amount = axis_of(axes[at % len(axes)], a.ndim), shifts[at % len(shifts)]
+        if _is_computed(amount):
+            result = _rolled_by_element(result, amount, along)
+        else:
+            totals[along] = totals.get(along, 0) + integer(amount)
     for along, total in totals.items():
         if a.shape[along] != 0:
             edge = -total % a.shape[along]
