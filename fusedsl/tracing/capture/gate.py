@@ -1,0 +1,196 @@
+"""The gate that every hook calls. What no handler knows is a call to the outside."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fusedsl.graph.dtypes import is_fusable
+from fusedsl.graph.symbolic import call
+from fusedsl.runtime.arrays import is_traceable
+from fusedsl.support.trees import children, is_container, map_leaves
+from fusedsl.tracing.breaks import untraced
+from fusedsl.tracing.bytecode import operations as ops
+from fusedsl.tracing.bytecode.rewriter import Rewriter
+from fusedsl.tracing.capture.objects import Entry
+from fusedsl.tracing.capture.outside import Outside
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_plain_tuple, is_stand_in
+from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
+from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.session import Session, active
+
+Handler = Callable[..., Any]  # takes the gate, and then the arguments of the function that it stands for
+H = TypeVar("H", bound=Handler)
+HANDLERS: dict[int, Handler] = {}  # by the id of that function
+MAX_HOOKS = 60_000  # in one trace
+UNKNOWN: Any = object()  # a handler's answer, before it has had any effect, for a use that it does not cover
+SEQUENCES, SETS = (list, tuple), (set, frozenset)
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+def handles(*functions: Any) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        HANDLERS.update(dict.fromkeys(map(id, functions), handler))
+        return handler
+
+    return register
+
+
+def handles_each(*functions: Any) -> Callable[[H], H]:
+    """The handler takes the function too, before the gate."""
+
+    def register(handler: H) -> H:
+        HANDLERS.update({id(function): partial(handler, function) for function in functions})
+        return handler
+
+    return register
+
+
+def _perform(operation: Any, operands: Sequence[Any]) -> Any:
+    session = active.get()
+    if session is None:
+        return operation(*operands)
+    gate: Gate = session.outside
+    if session.unwinding:
+        raise session.unwinding
+    gate.hook_count += 1
+    if gate.hook_count == MAX_HOOKS and session.is_open:
+        gate.outgrow("it takes too many steps of Python to trace", operands)
+    return gate.prepare(*operands) if operation is ops.call else gate.call(operation, *operands)
+
+
+REWRITER = Rewriter(_perform)
+
+
+class Gate(Outside):
+    def __init__(self, session: Session, prepare: Callable[..., Callable[[], Any]]) -> None:
+        super().__init__(session, REWRITER.has_made)
+        self.prepare = partial(prepare, self)  # as `operations.call`
+        self.hook_count = 0
+        self.loops: dict[Any, Any] = {}  # how each loop that is being unrolled began
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.session.is_open:
+            return self.plainly(callee, args, kwargs)()
+        if (handler := HANDLERS.get(id(callee))) is None:
+            return self.prepare(callee, args, kwargs)()
+        result = handler(self, *args, **kwargs)
+        return self.call_externally(callee, args, kwargs) if result is UNKNOWN else result
+
+    def plainly(self, callee: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """Once tracing has ended. The interpreter's stack may still hold stand-ins."""
+        if callee is ops.should_roll:
+            return lambda: True
+        values = [self.settled(each) for each in (callee, *args, *kwargs.values())]
+        split = len(values) - len(kwargs)
+        thunk = ops.call(values[0], values[1:split], dict(zip(kwargs, values[split:], strict=True)))
+        return partial(untraced, thunk) if callee is ops.roll else thunk
+
+    def settled(self, value: Any) -> Any:
+        if type(value) in (tuple, slice):
+            return map_leaves(lambda x: self.settled(x) if is_stand_in(x) else x, value)
+        return self.settler(value) if self.settler and (is_stand_in(value) or self.objects.find(value)) else value
+
+    def outgrow(self, reason: str, values: Sequence[Any] = ()) -> None:
+        """Device arrays have to stay on their device, so their trace goes on, but is not kept."""
+        if self.may_run_plain():
+            self.detach(reason, values)
+        elif not self.session.tape:
+            self.recorder.give_up(reason)
+
+    def unwatched(self, what: str) -> None:
+        """Before the interpreter itself runs the user's code, which has no hooks."""
+        self.settle([])
+        self.recorder.give_up(f"it {what}, which cannot be watched")
+
+    # Reading outside objects
+
+    def read(self, entry: Entry, step: str, function: Any, *operands: Any, is_symbolic: bool = False) -> Any:
+        """`function(that object, *operands)`, which changes nothing. `step` is how code would write it."""
+        register = self.recorder.read(function, entry.operand, *operands)
+        return self.objects.admit(register, entry.label + step, is_symbolic=is_symbolic, is_argument=entry.is_argument)
+
+    def operand(self, value: Any) -> Any:
+        """For a number, a fixed value or an outside object."""
+        entry = self.objects.find(value)
+        return entry.operand if entry else operand_of(value)
+
+    def member(self, kind: type, name: str, after: type | None = None) -> Any:
+        """As `operations.class_attribute`."""
+        if is_builtin(kind):
+            return ops.class_attribute(kind, name, after)
+        register = self.recorder.read(ops.class_attribute, kind, name, after)
+        return self.objects.admit(register, f"{kind.__name__}.{name}")
+
+    def opened(self, value: Any, *, wholly: bool = False) -> Any:
+        """An own copy of an outside container, and `wholly` of those inside it. Anything else stays."""
+        kind, entry = type(value), self.objects.find(value)
+        if entry and not (is_plain_tuple(kind) and len(value) <= MAX_ITEMS) and kind is not slice:
+            if kind in (*SEQUENCES, *SETS):
+                value = kind(self.call(ops.iterator, value))
+            elif kind in MAPPINGS:
+                value = {key: self.call(operator.getitem, value, key) for key in self.call(ops.iterator, value)}
+            elif wholly and is_container(kind):
+                value, original = object.__new__(kind), value
+                for name in children(original)[0] or ():
+                    object.__setattr__(value, name, self.call(getattr, original, name))
+        if not wholly:
+            return value
+        return map_leaves(lambda x: self.opened(x, wholly=True) if self._is_shut(x) else x, value, self._is_shut)
+
+    def _is_shut(self, value: Any) -> bool:
+        """Whether it is a container whose items the body must read through the gate."""
+        kind = type(value)
+        if not is_container(kind) or kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
+            return False
+        return self.objects.find(value) is not None
+
+    def leaves(self, tree: Any) -> list[Any]:
+        """Of own sequences and dicts. An outside container counts as one."""
+        kind = type(tree)
+        if (kind in (*SEQUENCES, dict, slice) or is_plain_tuple(kind)) and not self._is_shut(tree):
+            return [leaf for child in children(tree)[1] for leaf in self.leaves(child)]
+        return [tree]
+
+    # What array functions are given
+
+    def as_operands(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if all(map(is_stand_in, args)) and not kwargs:
+            return args, kwargs
+        return self._as_operand(tuple(args)), self._as_operand(kwargs)
+
+    def _as_operand(self, value: Any) -> Any:
+        kind = type(value)
+        if kind not in (*SEQUENCES, dict) or (kind is dict and self._is_shut(value)):
+            return value
+        if kind is dict:
+            return {name: self._as_operand(item) for name, item in value.items()}
+        if self._is_shut(value) and (entry := self.objects.find(value)):
+            self.journal.before_reading_all(entry, values=True)
+            if len(real := self.objects.real(value)) > MAX_ITEMS and type(real[0]) in (int, float, complex, bool):
+                array = self.objects.admit(self.recorder.read(np.array, entry.operand), entry.label)
+                return array if is_proxy(array) else value
+            value = self.opened(value)
+        return kind(map(self._as_operand, value))
+
+    def is_operand(self, value: Any) -> bool:
+        """Whether a rule may see it."""
+        if is_proxy(value):
+            return True
+        if isinstance(peek(value), np.generic):
+            return is_fusable(value.dtype) or value.dtype.kind in "SU"
+        is_own_array = type(value) is np.ndarray and is_traceable(value) and not self.objects.find(value)
+        return type(value) is SymbolicNumber or is_own_array or is_fixed(value)
+
+    def is_pure(self, function: Any, operands: Sequence[Any]) -> bool:
+        """Whether one of NumPy's functions runs no code of the user's, and reads nothing but these."""
+        is_python = isinstance(function, np.ufunc) and function.__name__.endswith("(vectorized)")
+        return not is_python and all(is_stand_in(each) or is_fixed(each) for each in operands)
+
+    def guard_equal(self, operand: Any, why: str) -> Any:
+        return self.recorder.guard_value(call(bool, operand), why)
