@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
 
+from fusedsl.runtime.arrays import is_writeable
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.tracing import methods
-from fusedsl.tracing.arrays import can_write
-from fusedsl.tracing.capture.gate import UNKNOWN, Gate
-from fusedsl.tracing.capture.polyfills import Flags, Flat
-from fusedsl.tracing.proxy import Proxy
+from fusedsl.tracing.breaks import on_host
+from fusedsl.tracing.capture.gate import UNKNOWN, Gate, handles
+from fusedsl.tracing.capture.recipes import Remade
+from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules.table import is_contiguous
 
-_OWN = {"dtype", "shape", "ndim", "size", "itemsize", "nbytes", "device", "__class__", "__array_priority__"}
-_SETTABLE = ("shape", "dtype", "strides", "flat")
+_KNOWN = {"dtype", "shape", "ndim", "size", "itemsize", "nbytes", "device", "__class__", "__array_priority__"}
 
 
 def has(array: Proxy, name: str) -> bool:
@@ -25,20 +26,20 @@ def has(array: Proxy, name: str) -> bool:
 
 
 def load(gate: Gate, array: Proxy, name: str) -> Any:
-    if name in _OWN or name in methods.PROPERTIES:
+    if name in _KNOWN or name in methods.PROPERTIES:
         return getattr(array, name)
     if not has(array, name):
         raise AttributeError(f"'numpy.{array.__class__.__name__}' object has no attribute {name!r}")
+    if name == "__array__":
+        return functools.partial(np.asarray, array)
     if name in methods.METHODS or (name.startswith("__") and callable(vars(Proxy).get(name))):
         return getattr(array, name)
-    if name == "flags":
-        return Flags(array)
-    if name == "flat" and not array._is_scalar:
-        return Flat(array)
-    kind = None if hasattr(array.__class__, name) else array._kind()
+    if name in ("flags", "flat"):
+        return (Flags if name == "flags" else Flat)(array)
+    if callable(method := getattr(array.__class__, name, None)):
+        return functools.partial(method, array)
+    kind = None if method else array._kind()
     cuts_gradient = bool(kind and kind.cuts_gradient(name))
-    if callable(getattr(array.__class__, name, None)):
-        return methods.Unfused(array, name)
     return gate.call_externally(getattr, (array, name), {}, only_holds=bool(kind), cuts_gradient=cuts_gradient)
 
 
@@ -46,23 +47,82 @@ def store(gate: Gate, array: Proxy, name: Any, value: Any) -> Any:
     if name in ("real", "imag") and array.dtype.kind == "c" and not array._is_scalar:
         return operator.setitem(getattr(array, name), ..., value)
     if name == "flat" and not array._is_scalar:
-        return gate.call(operator.setitem, Flat(array), slice(None), value)
+        return operator.setitem(Flat(array), slice(None), value)
     if array._kind():
         return gate.call_externally(setattr, (array, name, value), {}, only_holds=True)
-    if name not in ("real", "imag", *_SETTABLE):
+    if name not in ("real", "imag", "shape", "dtype", "strides"):
         setattr(np.zeros((), array.dtype)[() if array._is_scalar else ...], name, None)  # which raises
     return UNKNOWN
 
 
-def flag(array: Proxy, name: str) -> Any:
-    """MISSING for one that only the real array can tell."""
-    if name in ("c_contiguous", "contiguous", "C", "f_contiguous", "fortran", "F"):
-        return is_contiguous(array, "F" if name[0] in "fF" else "C")
-    return can_write(array) and not array._is_scalar if name in ("writeable", "W") else UNKNOWN
+@handles(np.ndarray.setflags)
+def _set_flags(gate: Gate, array: Any, write: Any = None, *others: Any, **named: Any) -> Any:
+    if not is_proxy(array) or others or named or write is None:
+        return UNKNOWN
+    return gate.call_externally(_set_writeable, (array, write), {}, cuts_gradient=True)
 
 
-def set_writeable(array: Any, value: bool) -> None:
+def _set_writeable(array: Any, value: Any) -> None:
     if type(array) is DeviceArray:
-        array.writeable = value
+        array.writeable = bool(value)
     else:
         array.flags.writeable = value
+
+
+def _attribute_on_host(array: Any, name: str) -> Any:
+    return getattr(on_host(array), name)
+
+
+class _Part(Remade):
+    """Whatever it does not define is asked of the real thing."""
+
+    _array: Any
+
+    def __init__(self, array: Proxy) -> None:
+        vars(self)["_array"] = array
+
+    def recipe(self) -> tuple[Any, ...]:
+        return _attribute_on_host, self._array, type(self).__name__.lower()
+
+    def _really(self, function: Any, *args: Any) -> Any:
+        return self._array._session.outside.call_externally(function, (self, *args), {})
+
+    def __getattr__(self, name: str) -> Any:
+        return self._really(getattr, name)
+
+
+class Flags(_Part):
+    def __getattr__(self, name: str) -> Any:
+        array = self._array
+        if name in ("c_contiguous", "contiguous", "c", "f_contiguous", "fortran", "f"):
+            return is_contiguous(array, "F" if name[0] == "f" else "C")
+        if name not in ("writeable", "w"):
+            return super().__getattr__(name)
+        if array._storage.real is None or array._is_scalar or not array._writeable:
+            return array._writeable and not array._is_scalar
+        recorder, real = array._session.recorder, array._session.outside.recipes.array(array)
+        return recorder.guard_value(recorder.read(is_writeable, real), "an array's flags changed")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("writeable", "w"):
+            _set_flags(self._array._session.outside, self._array, value)
+        else:
+            self._really(setattr, name, value)
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key.lower()) if key[:1] in "CFW" and key.isupper() else self._really(operator.getitem, key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self, key.lower(), value)
+
+
+class Flat(_Part):
+    def __len__(self) -> Any:
+        return self._array.size
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.ravel(self._array)[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        gate = self._array._session.outside
+        np.put(self._array, gate.call(np.arange, self._array.size)[key], value)

@@ -11,6 +11,7 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from fusedsl.tracing import methods
+from fusedsl.tracing.breaks import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.operations import MISSING, class_attribute
 from fusedsl.tracing.capture import array_attributes
@@ -202,6 +203,8 @@ def _cannot_fail(kind: type, member: Any) -> bool:
 
 @handles(ops.load_global)
 def _load_global(gate: Gate, names: dict[str, Any], name: str) -> Any:
+    if str(names.get("__name__")).startswith("fusedsl."):
+        return ops.load_global(names, name)
     entry, recorder = gate.objects.constant(names, "globals()"), gate.recorder
     if (stored := gate.journal.stored(entry, name)) is not MISSING:
         return stored
@@ -235,7 +238,7 @@ def _import(gate: Gate, names: dict[str, Any], level: int, members: Any, name: s
     """After the first time, which may do anything, it only looks the module up."""
     gate.commit()
     importing = functools.partial(gate.recorder.read, ops.import_name, names, level, members, name)
-    return gate.objects.admit(gate.untraced(importing), name)
+    return gate.objects.admit(untraced(importing), name)
 
 
 @handles(ops.import_from)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fusedsl.graph.dtypes import is_fusable
-from fusedsl.graph.symbolic import call
 from fusedsl.runtime.arrays import is_traceable
-from fusedsl.support.trees import children, is_container, map_leaves
+from fusedsl.support.folders import PACKAGE
+from fusedsl.support.trees import assemble, children, is_container, map_leaves, same_items
 from fusedsl.tracing.breaks import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.rewriter import Rewriter
@@ -108,6 +111,10 @@ class Gate(Outside):
         self.settle([])
         self.recorder.give_up(f"it {what}, which cannot be watched")
 
+    def users_frames(self) -> list[FrameType]:
+        """Those of the body, the innermost first."""
+        return [frame for frame in self.frames() if not frame.f_code.co_filename.startswith(PACKAGE)]
+
     # Reading outside objects
 
     def read(self, entry: Entry, step: str, function: Any, *operands: Any, is_symbolic: bool = False) -> Any:
@@ -127,33 +134,33 @@ class Gate(Outside):
         register = self.recorder.read(ops.class_attribute, kind, name, after)
         return self.objects.admit(register, f"{kind.__name__}.{name}")
 
-    def opened(self, value: Any, *, wholly: bool = False) -> Any:
-        """An own copy of an outside container, and `wholly` of those inside it. Anything else stays."""
-        kind, entry = type(value), self.objects.find(value)
-        if entry and not (is_plain_tuple(kind) and len(value) <= MAX_ITEMS) and kind is not slice:
+    def opened(self, value: Any, *, wholly: bool = False, most: float = math.inf) -> Any:
+        """An own copy of an outside container of at `most` that many items, and `wholly` of those inside it."""
+        kind = type(value)
+        if self.is_shut(value) and (not hasattr(kind, "__len__") or len(self.objects.real(value)) <= most):
             if kind in (*SEQUENCES, *SETS):
                 value = kind(self.call(ops.iterator, value))
             elif kind in MAPPINGS:
                 value = {key: self.call(operator.getitem, value, key) for key in self.call(ops.iterator, value)}
-            elif wholly and is_container(kind):
-                value, original = object.__new__(kind), value
-                for name in children(original)[0] or ():
-                    object.__setattr__(value, name, self.call(getattr, original, name))
-        if not wholly:
+            elif wholly and most == math.inf and dataclasses.is_dataclass(kind):
+                names: Any = children(value)[0]
+                value = assemble(kind, names, [self.call(getattr, value, name) for name in names])
+        if not wholly or not is_container(type(value)) or self.is_shut(value):
             return value
-        return map_leaves(lambda x: self.opened(x, wholly=True) if self._is_shut(x) else x, value, self._is_shut)
+        keys, items = children(value)
+        inner = [self.opened(each, wholly=True, most=most) for each in items]
+        return value if same_items(items, inner) else assemble(type(value), keys, inner)
 
-    def _is_shut(self, value: Any) -> bool:
-        """Whether it is a container whose items the body must read through the gate."""
+    def is_shut(self, value: Any) -> bool:
+        """Whether it is an outside object whose contents the body must read through the gate."""
         kind = type(value)
-        if not is_container(kind) or kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
-            return False
-        return self.objects.find(value) is not None
+        is_apart = kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS) or is_stand_in(value)
+        return not is_apart and self.objects.find(value) is not None
 
     def leaves(self, tree: Any) -> list[Any]:
         """Of own sequences and dicts. An outside container counts as one."""
         kind = type(tree)
-        if (kind in (*SEQUENCES, dict, slice) or is_plain_tuple(kind)) and not self._is_shut(tree):
+        if (kind in (*SEQUENCES, dict, slice) or is_plain_tuple(kind)) and not self.is_shut(tree):
             return [leaf for child in children(tree)[1] for leaf in self.leaves(child)]
         return [tree]
 
@@ -166,11 +173,11 @@ class Gate(Outside):
 
     def _as_operand(self, value: Any) -> Any:
         kind = type(value)
-        if kind not in (*SEQUENCES, dict) or (kind is dict and self._is_shut(value)):
+        if kind not in (*SEQUENCES, dict) or (kind is dict and self.is_shut(value)):
             return value
         if kind is dict:
             return {name: self._as_operand(item) for name, item in value.items()}
-        if self._is_shut(value) and (entry := self.objects.find(value)):
+        if self.is_shut(value) and (entry := self.objects.find(value)):
             self.journal.before_reading_all(entry, values=True)
             if len(real := self.objects.real(value)) > MAX_ITEMS and type(real[0]) in (int, float, complex, bool):
                 array = self.objects.admit(self.recorder.read(np.array, entry.operand), entry.label)
@@ -191,6 +198,3 @@ class Gate(Outside):
         """Whether one of NumPy's functions runs no code of the user's, and reads nothing but these."""
         is_python = isinstance(function, np.ufunc) and function.__name__.endswith("(vectorized)")
         return not is_python and all(is_stand_in(each) or is_fixed(each) for each in operands)
-
-    def guard_equal(self, operand: Any, why: str) -> Any:
-        return self.recorder.guard_value(call(bool, operand), why)

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -254,10 +254,8 @@ class Outside:
             return
         settler = Settler(self.objects, self._real)
         self._carry_out_stores(settler)
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self.outermost:
+        for frame in self.frames():
             settler.frame(frame)
-            frame = frame.f_back
         for value in values:
             settler(value)
         for proxy in list(session.views.values()):
@@ -266,6 +264,12 @@ class Outside:
             state.tell_numpy()
         self.settler = settler
         session.close()
+
+    def frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self.outermost:
+            yield frame
+            frame = frame.f_back
 
     def may_run_plain(self) -> bool:
         session = self.session

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import types
 from functools import lru_cache
@@ -15,7 +14,7 @@ from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy
 
 MAX_ITEMS = 64  # a longer sequence is not taken apart just to be passed on
-VALUE_TYPES = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype, re.Pattern)
+VALUE_TYPES = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype)
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _IS_IMMUTABLE = 1 << 8  # the flag of classes written in C
@@ -33,6 +32,7 @@ _NOT_TRACED = """
     distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy mpmath joblib
     scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing numpy.ctypeslib numpy._core.records
 """
+_OURS = ("fusedsl.tracing", "fusedsl.graph", "fusedsl.api.function", "fusedsl.api.gradients")
 
 
 class Inlined:
@@ -98,11 +98,16 @@ def module_of(callee: Any) -> str:
     return str(getattr(callee if is_named else type(callee), "__module__", None))
 
 
+def is_ours(module: str) -> bool:
+    """Whether its functions are written for stand-ins, and run as they are."""
+    return module.startswith(_OURS) and not is_traced(module)
+
+
 @lru_cache(maxsize=4096)
 def is_traced(module: str) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return package in _TRACED_IN_STANDARD_LIBRARY.split()
-    if module in ("fusedsl.random", "fusedsl.tracing.capture.polyfills", "fusedsl.tracing.bytecode.operations"):
+    if module in ("fusedsl.random", "fusedsl.tracing.capture.polyfills", "fusedsl.tracing.bytecode.operations", "fusedsl.api.device_methods"):
         return True
     return not f"{module}.".startswith(tuple(f"{name}." for name in _NOT_TRACED.split()))

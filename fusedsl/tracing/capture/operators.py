@@ -1,0 +1,140 @@
+"""Python's rules for operators and for truth."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from fusedsl.tracing.bytecode.operations import MISSING, class_attribute
+from fusedsl.tracing.capture.attributes import call_special, overrides
+from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
+from fusedsl.tracing.capture.pure import as_number, evaluated, is_data
+from fusedsl.tracing.capture.recipes import compiled_base
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_stand_in, is_traced, module_of
+from fusedsl.tracing.numbers import SymbolicNumber, compute, force, is_number, peek
+from fusedsl.tracing.proxy import Proxy, is_proxy
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
+_IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name) for name in _ARITHMETIC}
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_CONTAINERS = (*SEQUENCES, *SETS, *MAPPINGS)
+
+
+def _is_ready(value: Any) -> bool:
+    """A number, or a computed scalar that the host can read at no cost."""
+    if type(value) is not Proxy:
+        return is_number(value)
+    session = value._session
+    is_idle = not (session.has_pending_effects or session.tape or session.kinds.get("cpu"))
+    return value._is_scalar and type(value._storage.real) is np.ndarray and is_idle
+
+
+@handles_each(*_IN_PLACE, *_IN_PLACE.values(), *(getattr(operator, name) for name in _MIRRORED))
+def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
+    plain = _IN_PLACE.get(function, function)
+    if _is_ready(a) and _is_ready(b):
+        return compute(plain, as_number(a), as_number(b))
+    if plain is operator.mod and type(peek(a)) in (str, bytes):
+        return evaluated(gate, _formatted, (a, *b) if type(b) is tuple else (a, b), {})
+    is_simple = [is_stand_in(each) or is_fixed(each) or type(each) in _CONTAINERS for each in (a, b)]
+    if all(is_simple) and (is_proxy(a) or is_proxy(b)) and not (type(a) is list and plain is not function):
+        if plain is operator.mul and any(is_proxy(x) and x._is_scalar for x in (a, b)) and type(a) is not type(b):
+            a, b = gate.opened(a), gate.opened(b)  # a sequence is repeated
+        return function(a, b)
+    if not all(is_simple):
+        return _by_methods(gate, function, a, b)
+    if all(type(each) is SymbolicNumber or is_fixed(each) for each in (a, b)):
+        return compute(plain, a, b)
+    return _of_containers(gate, function, a, b)
+
+
+def _formatted(text: Any, *values: Any) -> Any:
+    return text % (values[0] if len(values) == 1 and type(values[0]) is dict else values)
+
+
+def _of_containers(gate: Gate, function: Any, a: Any, b: Any) -> Any:
+    if function in _IN_PLACE and type(a) in (list, set, *MAPPINGS):
+        if function is operator.iadd and type(a) is list:
+            gate.call(list.extend, a, b)
+            return a
+        return UNKNOWN if gate.is_shut(a) else function(a, gate.opened(force(b)))
+    if any(gate.is_shut(each) and len(gate.objects.real(each)) > MAX_ITEMS for each in (a, b)):
+        return UNKNOWN
+    if isinstance(peek(a), np.generic) or isinstance(peek(b), np.generic):
+        return UNKNOWN
+    if function.__name__ not in _MIRRORED:
+        return function(gate.opened(force(a)), gate.opened(force(b)))
+    a, b = gate.opened((a, b), wholly=True, most=MAX_ITEMS)
+    return function(a, b) if is_data(gate, (a, b)) else UNKNOWN
+
+
+def _by_methods(gate: Gate, function: Any, a: Any, b: Any) -> Any:
+    """Where all the methods that may be asked are Python's to trace."""
+    plain = _IN_PLACE.get(function, function)
+    name = plain.__name__.rstrip("_")
+    attempts = [(a, f"__{name}__", b), (b, f"__{_MIRRORED.get(name, 'r' + name)}__", a)]
+    if type(a) is type(b) and name not in _MIRRORED:
+        attempts.pop()
+    elif type(a) is not type(b) and issubclass(type(b), type(a)):
+        attempts.reverse()
+    attempts = [(a, f"__i{name}__", b)] * (plain is not function) + attempts
+    for owner, method, other in attempts:
+        kind = owner.__class__ if is_stand_in(owner) else type(owner)
+        member = gate.member(kind, method)
+        if member is MISSING or (member is class_attribute(object, method) and not overrides(kind, "__eq__")):
+            continue
+        if member is object.__ne__:
+            result = call_special(gate, owner, "__eq__", other)
+            result = result if result is NotImplemented else gate.call(operator.not_, result)
+        elif overrides(kind, method) and is_traced(module_of(member)):
+            result = call_special(gate, owner, method, other)
+        elif _declines(kind, other):
+            continue
+        else:
+            return UNKNOWN
+        if result is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return gate.call(operator.is_ if name == "eq" else operator.is_not, a, b)
+    raise TypeError(f"unsupported operand type(s) for {name}: {a.__class__.__name__!r} and {b.__class__.__name__!r}")
+
+
+def _declines(kind: type, other: Any) -> bool:
+    """Whether the compiled methods of this class leave an operation to that instance of the user's."""
+    if issubclass(kind, np.ndarray | np.generic):
+        return class_attribute(type(other), "__array_ufunc__") is None
+    is_plain = isinstance(other, type) or compiled_base(type(other)) is object or callable(other)
+    return kind in (int, float, complex, bool, str, type(None), *_CONTAINERS) and is_plain and not is_stand_in(other)
+
+
+@handles_each(operator.neg, operator.pos, operator.invert, operator.abs)
+def _unary(function: Any, gate: Gate, value: Any, /) -> Any:
+    if _is_ready(value) or is_fixed(value):
+        return compute(function, as_number(value))
+    if is_proxy(value):
+        return function(value)
+    name = f"__{function.__name__}__"
+    return call_special(gate, value, name) if overrides(type(value), name) else UNKNOWN
+
+
+@handles(operator.truth)
+def truth(gate: Gate, value: Any, /) -> Any:
+    kind = type(value)
+    if kind is bool or is_stand_in(value) or is_fixed(value):
+        return bool(value)
+    for name in ("__bool__", "__len__"):
+        if overrides(kind, name):
+            return truth(gate, call_special(gate, value, name))
+        if gate.member(kind, name) is not MISSING:
+            if (entry := gate.objects.find(value)) is None:
+                return bool(value)
+            gate.journal.before_reading_all(entry)
+            return gate.read(entry, " as a truth value", bool)
+    return True
+
+
+@handles(operator.not_)
+def _not(gate: Gate, value: Any, /) -> bool:
+    return not truth(gate, value)

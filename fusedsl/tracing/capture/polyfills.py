@@ -1,0 +1,60 @@
+"""Built-in functions that run the user's code, written in Python so that they are traced with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusedsl.tracing.bytecode.operations import MISSING
+
+
+def total(items: Any, /, start: Any = 0) -> Any:
+    for item in items:
+        start = start + item
+    return start
+
+
+def reduce(function: Any, items: Any, result: Any = MISSING, /) -> Any:
+    for item in items:
+        result = item if result is MISSING else function(result, item)
+    if result is MISSING:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return result
+
+
+def extreme(beats: Any, name: str, items: Any, key: Any = None, default: Any = MISSING) -> Any:
+    best = best_key = MISSING
+    for item in items:
+        item_key = item if key is None else key(item)
+        if best is MISSING or beats(item_key, best_key):
+            best, best_key = item, item_key
+    if best is MISSING and default is MISSING:
+        raise ValueError(f"{name}() iterable argument is empty")
+    return default if best is MISSING else best
+
+
+def finds(wanted: bool, items: Any) -> bool:
+    """Whether an item has this truth value."""
+    for item in items:  # noqa: SIM110
+        if bool(item) is wanted:
+            return True
+    return False
+
+
+def position(items: Any, wanted: Any) -> int:
+    """Or -1."""
+    for at, item in enumerate(items):
+        if item is wanted or item == wanted:
+            return at
+    return -1
+
+
+def by_index(sequence: Any) -> Any:
+    """How Python iterates over what has no `__iter__`."""
+    at = 0
+    while True:
+        try:
+            item = sequence[at]
+        except IndexError:
+            return
+        yield item
+        at += 1
