@@ -81,13 +81,13 @@ def leaves_of(tree: Any) -> list[Any]:
     return leaves
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """`tree` with each leaf replaced. A container in which nothing changes stays the same object."""
     kind: type = type(tree)
-    if not is_container(kind):
+    if not is_container(kind) or (is_leaf is not None and is_leaf(tree)):
         return function(tree)
     keys, items = children(tree)
-    mapped = [map_leaves(function, child) for child in items]
+    mapped = [map_leaves(function, child, is_leaf) for child in items]
     return tree if same_items(items, mapped) else assemble(kind, keys, mapped)
 
 

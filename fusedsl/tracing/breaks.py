@@ -101,7 +101,7 @@ def _run_by_numpy(
     if is_pure and are_known(operands):
         result = call_on_known(function, args, kwargs)
         bases = [proxy._storage.known for proxy in proxies]
-        arrays = [each for each in leaves_of(result) if not isinstance(each, np.generic | int | float)]
+        arrays = [each for each in leaves_of(result) if not isinstance(each, np.generic | np.dtype | int | float)]
         if all(is_traceable(each) and not any(may_overlap(each, base) for base in bases) for each in arrays):
             return map_leaves(lambda each: constant_array(each) if is_traceable(each) else each, result)
     if mutates:

@@ -17,12 +17,14 @@ from fusedsl.graph.dtypes import is_fusable
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.support.folders import PACKAGE
 from fusedsl.support.trees import assemble, children, is_container, map_leaves, same_items
+from fusedsl.tracing import methods
+from fusedsl.tracing.arrays import constant_array
 from fusedsl.tracing.breaks import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.rewriter import Rewriter
 from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.capture.outside import Outside
-from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_plain_tuple, is_stand_in
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_impure, is_plain_tuple, is_stand_in
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.session import Session, active
@@ -139,9 +141,10 @@ class Gate(Outside):
         kind = type(value)
         if self.is_shut(value) and (not hasattr(kind, "__len__") or len(self.objects.real(value)) <= most):
             if kind in (*SEQUENCES, *SETS):
-                value = kind(self.call(ops.iterator, value))
+                items = self.call(ops.iterator, value)
+                value = kind(items if kind in SEQUENCES else (self.call(ops.as_key, item) for item in items))
             elif kind in MAPPINGS:
-                value = {key: self.call(operator.getitem, value, key) for key in self.call(ops.iterator, value)}
+                value = {self.call(ops.as_key, key): self.call(operator.getitem, value, key) for key in self.call(ops.iterator, value)}
             elif wholly and most == math.inf and dataclasses.is_dataclass(kind):
                 names: Any = children(value)[0]
                 value = assemble(kind, names, [self.call(getattr, value, name) for name in names])
@@ -164,7 +167,18 @@ class Gate(Outside):
             return [leaf for child in children(tree)[1] for leaf in self.leaves(child)]
         return [tree]
 
-    # What array functions are given
+    # Arrays and numbers
+
+    def as_number(self, value: Any) -> Any:
+        """A scalar's proxy, as a number on the host."""
+        if not is_proxy(value):
+            return value
+        self.session.tape.release(value, "becomes a Python number")
+        return methods.on_values(methods.element, value)
+
+    def adopted(self, result: Any) -> Any:
+        """With proxies for the arrays that NumPy made of constants."""
+        return map_leaves(lambda x: constant_array(x) if type(x) is np.ndarray and is_traceable(x) else x, result)
 
     def as_operands(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if all(map(is_stand_in, args)) and not kwargs:
@@ -197,4 +211,4 @@ class Gate(Outside):
     def is_pure(self, function: Any, operands: Sequence[Any]) -> bool:
         """Whether one of NumPy's functions runs no code of the user's, and reads nothing but these."""
         is_python = isinstance(function, np.ufunc) and function.__name__.endswith("(vectorized)")
-        return not is_python and all(is_stand_in(each) or is_fixed(each) for each in operands)
+        return not is_python and not is_impure(function) and all(is_stand_in(each) or is_fixed(each) for each in operands)

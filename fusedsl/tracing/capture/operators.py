@@ -10,8 +10,8 @@ import numpy as np
 from fusedsl.tracing.bytecode.operations import MISSING, class_attribute
 from fusedsl.tracing.capture.attributes import call_special, overrides
 from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
-from fusedsl.tracing.capture.pure import as_number, evaluated, is_data
-from fusedsl.tracing.capture.recipes import compiled_base
+from fusedsl.tracing.capture.pure import evaluated, is_data
+from fusedsl.tracing.capture.recipes import Remade, compiled_base
 from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_stand_in, is_traced, module_of
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -35,7 +35,7 @@ def _is_ready(value: Any) -> bool:
 def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
     plain = _IN_PLACE.get(function, function)
     if _is_ready(a) and _is_ready(b):
-        return compute(plain, as_number(a), as_number(b))
+        return compute(plain, gate.as_number(a), gate.as_number(b))
     if plain is operator.mod and type(peek(a)) in (str, bytes):
         return evaluated(gate, _formatted, (a, *b) if type(b) is tuple else (a, b), {})
     is_simple = [is_stand_in(each) or is_fixed(each) or type(each) in _CONTAINERS for each in (a, b)]
@@ -44,7 +44,7 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
             a, b = gate.opened(a), gate.opened(b)  # a sequence is repeated
         return function(a, b)
     if not all(is_simple):
-        return _by_methods(gate, function, a, b)
+        return UNKNOWN if isinstance(a, Remade) or isinstance(b, Remade) else _by_methods(gate, function, a, b)
     if all(type(each) is SymbolicNumber or is_fixed(each) for each in (a, b)):
         return compute(plain, a, b)
     return _of_containers(gate, function, a, b)
@@ -112,7 +112,7 @@ def _declines(kind: type, other: Any) -> bool:
 @handles_each(operator.neg, operator.pos, operator.invert, operator.abs)
 def _unary(function: Any, gate: Gate, value: Any, /) -> Any:
     if _is_ready(value) or is_fixed(value):
-        return compute(function, as_number(value))
+        return compute(function, gate.as_number(value))
     if is_proxy(value):
         return function(value)
     name = f"__{function.__name__}__"

@@ -32,12 +32,19 @@ def extreme(beats: Any, name: str, items: Any, key: Any = None, default: Any = M
     return default if best is MISSING else best
 
 
-def finds(wanted: bool, items: Any) -> bool:
-    """Whether an item has this truth value."""
+def some(items: Any, /) -> bool:
     for item in items:  # noqa: SIM110
-        if bool(item) is wanted:
+        if item:
             return True
     return False
+
+
+def every(items: Any, /) -> bool:
+    return not some(not item for item in items)
+
+
+def passes(test: Any, item: Any) -> bool:
+    return bool(item if test is None else test(item))
 
 
 def position(items: Any, wanted: Any) -> int:

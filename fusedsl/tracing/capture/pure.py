@@ -79,8 +79,8 @@ def evaluated(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
         return _of_arrays(gate, function, args, kwargs, arrays)
     if kwargs or not all(type(each) is SymbolicNumber or is_fixed(each) for each in args):
         args, kwargs = map_leaves(force, (args, kwargs))
-        return function(*args, **kwargs)
-    return compute(function, *args)
+        return gate.adopted(function(*args, **kwargs))
+    return gate.adopted(compute(function, *args))
 
 
 def _of_arrays(gate: Gate, function: Any, args: Any, kwargs: Any, arrays: list[Any]) -> Any:
@@ -92,15 +92,7 @@ def _of_arrays(gate: Gate, function: Any, args: Any, kwargs: Any, arrays: list[A
         return methods.on_values(function, *args)
     if not all(array._is_scalar for array in arrays):
         return gate.call_externally(function, args, kwargs)
-    return evaluated(gate, function, *map_leaves(as_number, (args, kwargs)))
-
-
-def as_number(value: Any) -> Any:
-    """A scalar's proxy, as a number on the host."""
-    if not is_proxy(value):
-        return value
-    value._session.tape.release(value, "becomes a Python number")
-    return methods.on_values(methods.element, value)
+    return evaluated(gate, function, *map_leaves(gate.as_number, (args, kwargs)))
 
 
 @handles(methods.call_method)

@@ -32,6 +32,12 @@ _NOT_TRACED = """
     distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy mpmath joblib
     scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing numpy.ctypeslib numpy._core.records
 """
+_IMPURE_IN_NUMPY = """
+    load loadtxt genfromtxt fromfile fromregex save savez savez_compressed savetxt memmap open_memmap
+    seterr geterr seterrcall geterrcall setbufsize getbufsize set_printoptions get_printoptions printoptions
+    array2string array_repr array_str datetime64 datetime_as_string info show_config show_runtime test
+    frombuffer from_dlpack fromiter frompyfunc nditer nested_iters broadcast
+""".split()
 _OURS = ("fusedsl.tracing", "fusedsl.graph", "fusedsl.api.function", "fusedsl.api.gradients")
 
 
@@ -96,6 +102,11 @@ def module_of(callee: Any) -> str:
         return "numpy"
     is_named = isinstance(callee, type) or type(callee) in _CONSTANT_TYPES + BOUND_C_METHODS
     return str(getattr(callee if is_named else type(callee), "__module__", None))
+
+
+def is_impure(function: Any) -> bool:
+    """Whether this function of NumPy's has effects, reads settings, or shares the memory of an object."""
+    return getattr(function, "__name__", "") in _IMPURE_IN_NUMPY
 
 
 def is_ours(module: str) -> bool:

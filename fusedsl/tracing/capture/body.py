@@ -1,0 +1,122 @@
+"""Runs a function's body through the gate, from where a replay stopped."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fusedsl.graph.symbolic import given
+from fusedsl.runtime.kinds import on_streams_of
+from fusedsl.support.trees import leaves_of, map_leaves
+from fusedsl.tracing import selections
+from fusedsl.tracing.capture import calls, containers, loops, operators  # noqa: F401  # they fill the table
+from fusedsl.tracing.capture.gate import Gate
+from fusedsl.tracing.capture.recipes import Form
+from fusedsl.tracing.capture.values import is_stand_in
+from fusedsl.tracing.dispatch import dispatch
+from fusedsl.tracing.gradients.tape import Tape
+from fusedsl.tracing.numbers import symbolic
+from fusedsl.tracing.replay.recorder import Recorder
+from fusedsl.tracing.replay.tree import Stop
+from fusedsl.tracing.session import Effort, Executor, Session, Surroundings, Unwind, active
+
+
+class Body(NamedTuple):
+    """A function, and how it takes the first registers of its tree."""
+
+    function: Callable[..., Any]
+    labels: Sequence[str]
+    keywords: Sequence[str] = ()  # of the last of them
+    surroundings: Surroundings | None = None  # if it is the turn of a loop
+    varying: Sequence[int] = ()  # which of a turn's arguments change from turn to turn
+
+
+class Outcome(NamedTuple):
+    result: Any
+    obstacle: str | None  # why this run could not be kept
+    effort: Effort
+    may_run_plain: bool
+
+
+class RunPlain(NamedTuple):
+    """The body has had no effect, and should run undecorated."""
+
+    reason: str
+
+
+def body_of(function: Callable[..., Any], count: int, keywords: Sequence[str]) -> Body:
+    """For calls with `count` positional arguments."""
+    inner, skipped = function, 0
+    while isinstance(inner, functools.partial) or inspect.ismethod(inner):
+        is_partial = isinstance(inner, functools.partial)
+        skipped += len(inner.args) if is_partial else 1  # type: ignore[union-attr]
+        inner = inner.func if is_partial else inner.__func__  # type: ignore[union-attr]
+    code = getattr(inspect.unwrap(inner), "__code__", None)
+    names = code.co_varnames[skipped : code.co_argcount] if code else ()
+    return Body(function, [*(names[at] if at < len(names) else f"arg{at}" for at in range(count)), *keywords], keywords)
+
+
+def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Executor) -> Outcome | RunPlain:
+    session = Session(executor, Recorder(stop, history), dispatch, symbolic, Tape)
+    gate = session.outside = Gate(session, calls.prepare)
+    gate.outermost, outer = sys._getframe(), active.get()
+    try:
+        active.set(session)
+        return _run(body, gate)
+    except Unwind as unwind:
+        if unwind.error is None:
+            if not session.recorder.has_effects:
+                session.recorder.keep(RunPlain(unwind.reason))
+            return RunPlain(unwind.reason)
+        error = unwind.error
+    finally:
+        active.set(outer)  # first, so that not even Ctrl-C leaves this session active
+        gate.outermost = None
+        session.close()
+    raise error
+
+
+def _run(body: Body, gate: Gate) -> Outcome:
+    session, objects, around = gate.session, gate.objects, body.surroundings
+    if around:
+        session.devices, session.kinds, gate.is_in_handler = set(around.devices), dict(around.kinds), around.is_handled
+    values = [
+        objects.admit(given(at), label, is_symbolic=at in body.varying, is_argument=not around)
+        for at, label in enumerate(body.labels)
+    ]
+    if not around:
+        gate.find_devices(values)
+    split, function = len(values) - len(body.keywords), body.function
+    objects.constant(function, getattr(function, "__name__", "the function")) if not calls.is_constant(function) else None
+    with on_streams_of(session.kinds):
+        try:
+            result = gate.call(function, *values[:split], **dict(zip(body.keywords, values[split:], strict=True)))
+        except Exception as error:  # the body's own: what it did so far stands
+            if session.is_open and not session.unwinding:
+                gate.detach("it raised", [error], may_restart=False)
+            raise session.unwinding or error  # noqa: B904
+        if session.unwinding:
+            raise session.unwinding
+        with session.lock:
+            result = _finished(gate, result, Form.STATE if around else Form.RESULT)
+    return Outcome(result, session.recorder.obstacle, gate.effort(), gate.may_run_plain())
+
+
+def _finished(gate: Gate, result: Any, form: Form) -> Any:
+    session, recorder, deferrer = gate.session, gate.recorder, gate.executor.deferrer
+    if session.is_open:
+        result = selections.handed_on(result) if deferrer else result
+        stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
+        result = session.tape.concluded(result, stored)
+        gate.settle([result], is_last=True)
+    if not gate.executor.keeps_effects:
+        return None
+    if gate.settler:
+        has_stand_ins = not session.is_open and any(map(is_stand_in, leaves_of(result)))
+        return map_leaves(gate.settled, result) if has_stand_ins else gate.settled(result)
+    operand = gate.recipes.operand(result, form)
+    recorder.keep(operand)
+    return recorder.value(gate.delivered(operand))

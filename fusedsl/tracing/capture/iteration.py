@@ -1,0 +1,265 @@
+"""Iterators that the interpreter can advance by itself, because each step of theirs passes the gate."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from types import GeneratorType
+from typing import Any
+
+from fusedsl.graph.symbolic import Expr
+from fusedsl.tracing.bytecode import operations as ops
+from fusedsl.tracing.bytecode.operations import MISSING
+from fusedsl.tracing.capture import polyfills
+from fusedsl.tracing.capture.attributes import call_special, overrides
+from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
+from fusedsl.tracing.capture.recipes import Remade, compiled_base
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed
+from fusedsl.tracing.numbers import SymbolicNumber, compute, force, peek, symbolic
+from fusedsl.tracing.proxy import is_proxy
+
+
+class Pulled(Remade):
+    """Draws on an iterator that is outside, or the user's own."""
+
+    def __init__(self, gate: Gate, source: Any) -> None:
+        self._gate, self.source = gate, source
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if (item := self._gate.call(next, self.source, MISSING)) is MISSING:
+            raise StopIteration
+        return item
+
+    def recipe(self) -> tuple[Any, ...]:
+        return iter, self.source
+
+
+class Indexed(Pulled):
+    """Goes through a sequence by position."""
+
+    position = 0
+
+    def remaining(self) -> Any:
+        return self._gate.call(len, self.source) - self.position
+
+    def __next__(self) -> Any:
+        gate, items = self._gate, self.source
+        if gate.objects.find(self):  # its real counterpart has taken over
+            return next(Pulled(gate, self))
+        if force(self.remaining()) <= 0:
+            raise StopIteration
+        self.position += 1
+        if type(items) is SymbolicNumber and _has_fixed_steps(symbolic(items)):
+            items = peek(items)
+        is_subclass = not is_builtin(type(items)) and isinstance(items, SEQUENCES)
+        return gate.call(compiled_base(type(items)).__getitem__ if is_subclass else operator.getitem, items, self.position - 1)
+
+    def recipe(self) -> tuple[Any, ...]:
+        return _resumed, self.source, self.position
+
+
+def _has_fixed_steps(expr: Any) -> bool:
+    """Whether it is a range of which only the end varies."""
+    return type(expr) is Expr and expr.op is range and Expr not in map(type, expr.args[::2] if expr.args[1:] else ())
+
+
+def _resumed(items: Any, position: int) -> Iterator[Any]:
+    iterator = iter(items)
+    next(itertools.islice(iterator, position, position), None)
+    return iterator
+
+
+class Callback(Remade):
+    """A function for compiled code to call."""
+
+    def __init__(self, gate: Gate, function: Any) -> None:
+        self._gate, self._function = gate, function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._gate.call(self._function, *args)
+
+    def recipe(self) -> tuple[Any, ...]:
+        return functools.partial, self._function
+
+
+class View(Remade):
+    """A dict's keys, values or items."""
+
+    def __init__(self, gate: Gate, mapping: Any, name: str) -> None:
+        self._gate, self._mapping, self._name = gate, mapping, name
+
+    def __len__(self) -> Any:
+        return self._gate.call(len, self._mapping)
+
+    def __iter__(self) -> Iterator[Any]:
+        gate, keys = self._gate, _keys(self._gate, self._mapping)
+        if self._name == "keys":
+            return Indexed(gate, keys)
+        values = map(Callback(gate, functools.partial(dict.__getitem__, self._mapping)), Indexed(gate, keys))
+        return values if self._name == "values" else zip(Indexed(gate, keys), values)  # noqa: B905
+
+    def recipe(self) -> tuple[Any, ...]:
+        return getattr(compiled_base(type(self._mapping)), self._name), self._mapping
+
+
+def _keys(gate: Gate, container: Any) -> Any:
+    if (entry := gate.objects.find(container)) is None:
+        return _listed(container)
+    gate.journal.before_reading_all(entry)
+    return gate.objects.admit(gate.recorder.read(_listed, entry.operand), f"the keys of {entry.label}")
+
+
+def _listed(container: Any) -> tuple[Any, ...]:
+    return tuple(container if type(container) is dict else compiled_base(type(container)).__iter__(container))  # type: ignore[attr-defined]
+
+
+@handles_each(*{getattr(kind, name) for kind in MAPPINGS for name in ("keys", "values", "items")})
+def _view(method: Any, gate: Gate, mapping: Any, /) -> Any:
+    return View(gate, mapping, method.__name__) if isinstance(mapping, dict) else UNKNOWN
+
+
+def remaining(iterator: Any) -> tuple[Any, Any] | None:
+    """How many items are to come, and from which sequence. None if that cannot be told."""
+    if type(iterator) is Indexed:
+        return iterator.remaining(), iterator.source
+    if type(iterator) not in (zip, enumerate, map):
+        return None
+    counts = [remaining(each) for each in iterator.__reduce__()[1] if hasattr(type(each), "__next__")]
+    return min(filter(None, counts), key=lambda count: peek(count[0]), default=None)
+
+
+@handles(ops.iterator, iter, ops.delegate)
+def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
+    kind, is_outside = type(items), gate.is_shut(items)
+    if sentinel:
+        return Pulled(gate, gate.call_externally(iter, (items, *sentinel), {}))
+    if is_proxy(items):
+        if items.ndim:
+            return Indexed(gate, items)
+        raise TypeError(f"'numpy.{items.dtype}' object is not iterable" if items._is_scalar else "iteration over a 0-d array")
+    if kind is SymbolicNumber or (is_fixed(items) and kind not in SETS):
+        iter(peek(items))
+        return Indexed(gate, items)
+    if not is_outside and (isinstance(items, Pulled | View) or (is_builtin(kind) and hasattr(kind, "__next__"))):
+        return iter(items)
+    if overrides(kind, "__iter__"):
+        made = call_special(gate, items, "__iter__")
+        return Pulled(gate, made) if gate.is_shut(made) or overrides(type(made), "__next__") else made
+    if issubclass(kind, (*SEQUENCES, *SETS, dict)):
+        return _of_container(gate, items)
+    if gate.member(kind, "__iter__") is MISSING and overrides(kind, "__getitem__") and not isinstance(items, Remade):
+        return gate.call(polyfills.by_index, items)
+    return Pulled(gate, gate.call_externally(iter, (items,), {}, is_isolated=is_builtin(kind), only_holds=True))
+
+
+@handles(*{kind.__iter__ for kind in (*SEQUENCES, *SETS, *MAPPINGS)})
+def _of_container(gate: Gate, items: Any, /) -> Any:
+    return Indexed(gate, items if isinstance(items, SEQUENCES) else _keys(gate, items))
+
+
+@handles(ops.as_iterable)
+def as_iterable(gate: Gate, items: Any, /) -> Any:
+    """For code that takes all the items at once."""
+    is_plain = type(items) in (*SEQUENCES, range) and not gate.is_shut(items)
+    return items if is_plain else iterator(gate, items)
+
+
+@handles(next)
+def _next(gate: Gate, items: Any, /, *default: Any) -> Any:
+    if overrides(type(items), "__next__") and not (isinstance(items, Pulled) and gate.is_shut(items)):
+        try:
+            return call_special(gate, items, "__next__")
+        except StopIteration:
+            if not default:
+                raise
+        return default[0]
+    return UNKNOWN if gate.is_shut(items) else next(items, *default)
+
+
+@handles_each(GeneratorType.send, GeneratorType.throw, GeneratorType.close, GeneratorType.__next__)
+def _resume(method: Any, gate: Gate, generator: Any, /, *args: Any) -> Any:
+    return UNKNOWN if gate.is_shut(generator) else method(generator, *args)
+
+
+@handles_each(zip, itertools.chain, itertools.zip_longest, itertools.product, itertools.pairwise, itertools.cycle)
+def _combined(kind: Any, gate: Gate, /, *iterables: Any, **kwargs: Any) -> Any:
+    """Of these, only `zip` can be remade, and so be the iterator of a loop that is not unrolled."""
+    if kind is not zip and any(is_long(gate, each, most=16) for each in iterables):
+        return UNKNOWN
+    return kind(*(iterator(gate, each) for each in iterables), **{k: force(v) for k, v in kwargs.items()})
+
+
+@handles_each(enumerate, itertools.islice, itertools.combinations, itertools.permutations)
+def _counted(kind: Any, gate: Gate, iterable: Any, *args: Any, **kwargs: Any) -> Any:
+    if kind is not enumerate and is_long(gate, iterable, most=16):
+        return UNKNOWN
+    return kind(iterator(gate, iterable), *map(force, args), **{k: force(v) for k, v in kwargs.items()})
+
+
+@handles_each(map, filter, itertools.starmap)
+def _applied(kind: Any, gate: Gate, function: Any, /, *iterables: Any) -> Any:
+    if kind is filter:
+        function = functools.partial(polyfills.passes, function)
+    return kind(Callback(gate, function), *(iterator(gate, each) for each in iterables))
+
+
+@handles(reversed)
+def _reversed(gate: Gate, items: Any, /) -> Any:
+    if overrides(type(items), "__reversed__"):
+        return call_special(gate, items, "__reversed__")
+    if type(items) is View and not gate.is_shut(items):
+        items = tuple(items)
+    if is_proxy(items) or type(peek(items)) in (*SEQUENCES, range, str):
+        return iterator(gate, gate.call(operator.getitem, items, slice(None, None, -1)))
+    return UNKNOWN
+
+
+def is_long(gate: Gate, items: Any, most: int = MAX_ITEMS) -> bool:
+    """Whether compiled code had better go through it than a trace. This is no guard: both are right."""
+    if is_proxy(items):
+        return gate.recorder.choose(lambda: bool(items.ndim) and peek(items.shape[0]) > most)
+    is_sized = type(peek(items)) is range or (type(items) in (*SEQUENCES, *SETS, *MAPPINGS) and gate.is_shut(items))
+    return is_sized and gate.recorder.choose(lambda: len(gate.objects.real(peek(items))) > most)
+
+
+def _consumer(polyfill: Any) -> Any:
+    def handler(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
+        return UNKNOWN if any(is_long(gate, each) for each in args[:2]) else gate.call(polyfill, *args, **kwargs)
+
+    return handler
+
+
+handles(sum)(_consumer(polyfills.total))
+handles(functools.reduce)(_consumer(polyfills.reduce))
+handles(any)(_consumer(polyfills.some))
+handles(all)(_consumer(polyfills.every))
+
+
+@handles_each(min, max)
+def _extreme(function: Any, gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or (len(args) == 1 and is_long(gate, args[0])):
+        return UNKNOWN
+    items = tuple(as_iterable(gate, args[0])) if len(args) == 1 else args
+    if not kwargs and not any(map(gate.session.tape.varies, items)):
+        items = tuple(gate.as_number(each) if is_proxy(each) and each._is_scalar and each.device == "cpu" else each for each in items)
+        if len(items) > 1 and all(type(each) is SymbolicNumber or is_fixed(each) for each in items):
+            return compute(function, *items)
+    if substitute := not kwargs and gate.session.tape.substitute(function, items):
+        return substitute(*items)
+    return gate.call(polyfills.extreme, operator.lt if function is min else operator.gt, function.__name__, items, **kwargs)
+
+
+@handles(sorted)
+def _sorted(gate: Gate, items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    def compare(a: Any, b: Any) -> int:
+        return -gate.call(operator.truth, gate.call(operator.lt, a[0], b[0]))  # a sort asks only for `<`
+
+    if is_long(gate, items):
+        return UNKNOWN
+    pairs = [(item if key is None else gate.call(key, item), item) for item in as_iterable(gate, items)]
+    return [item for _, item in sorted(pairs, key=functools.cmp_to_key(compare), reverse=bool(reverse))]

@@ -1,0 +1,83 @@
+"""Decides whether a loop is unrolled, so that its turns fuse, or *rolled*: handed to a runner of its own."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from fusedsl.tracing.bytecode import operations as ops
+from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
+from fusedsl.tracing.capture.gate import Gate, handles
+from fusedsl.tracing.capture.iteration import remaining
+from fusedsl.tracing.capture.values import MAX_ITEMS
+from fusedsl.tracing.numbers import SymbolicNumber, force, peek, varies
+from fusedsl.tracing.proxy import is_proxy
+
+ALWAYS_UNROLLED = 4  # turns
+MAX_UNROLLED = 32
+MAX_UNROLLED_IF_GIVEN = 8  # where the count is a number that may differ in the next call
+MAX_UNROLLED_OPS = 256
+
+
+@dataclass
+class _Start:
+    ops: int
+    effects: int
+    guards: int
+    turns: int = 0
+
+
+@handles(ops.should_roll)
+def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
+    session, recorder = gate.session, gate.recorder
+    if is_first or loop not in gate.loops:
+        gate.loops[loop] = _Start(session.op_count, recorder.effect_count, len(session.facts.guards))
+    start = gate.loops[loop]
+    start.turns += not is_first
+    # A gradient needs each turn's values, and Dask has to see the whole of its graph.
+    if session.tape or session.executor.deferrer or not all(map(is_proxy, gate.recipes.reached([iterator]))):
+        return False
+    count, items = remaining(iterator) or (None, None)
+    has_breaks, is_large = recorder.effect_count > start.effects, session.op_count - start.ops > MAX_UNROLLED_OPS
+
+    def decide() -> bool:
+        if count is None:
+            guards = itertools.islice(session.facts.guards, start.guards, None)
+            is_steered = any(session.slots.varies(guard, session.arrays) for guard in guards)
+            return has_breaks or is_large or is_steered or start.turns >= MAX_UNROLLED
+        if not is_proxy(items) and type(peek(items)) is not range:  # such as layers, each of its own shape
+            return bool(peek(count) > MAX_ITEMS)
+        if not is_first:
+            return is_large and peek(count) > 1 or has_breaks and peek(count) > ALWAYS_UNROLLED
+        has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(loop, peek(count)) != peek(count)
+        most = ALWAYS_UNROLLED if has_changed else MAX_UNROLLED_IF_GIVEN if varies(count) else MAX_UNROLLED
+        return bool(peek(count) > most)
+
+    return recorder.choose(decide)
+
+
+@handles(ops.roll)
+def _roll(gate: Gate, names: dict[str, Any], stack: tuple[Any, ...], cells: Any, values: Any, loop: Loop) -> Any:
+    session = gate.session
+    if not session.executor.keeps_effects:
+        return _one_turn(gate, loop.turn(names, cells), stack, values, loop)
+    runner = session.executor.loop_runner(loop, names, session.surroundings(gate.is_handled()))
+    exit_taken, state = gate.call_loop(runner, stack, cells, values)
+    return force(exit_taken), gate.opened(state)
+
+
+def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: Loop) -> Any:
+    """A plan shows one turn, and goes on as if that had been the last."""
+    session, count = gate.session, remaining(stack[-1]) if loop.is_for else None
+    items = [gate.call(next, stack[-1], ops.MISSING)] if loop.is_for else []
+    if items and items[0] is ops.MISSING:
+        return AGAIN, values[: len(loop.carried)]
+    gate.settle([])
+    carried = gate.as_varying((*items, *values[: len(loop.carried)]))
+    with session.executor.listing_loop(loop, count and peek(count[0]), gate):
+        exit_taken, state = gate.call(turn, *stack[: len(stack) - len(items)], *carried, *values[len(loop.carried) :])
+        gate.settle([])
+    if exit_taken != AGAIN or loop.is_for:
+        return exit_taken, state
+    return loop.first_exit(state) or session.executor.stop_short("how a loop ends depends on its values")
