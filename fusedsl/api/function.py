@@ -12,12 +12,10 @@ from fusedsl import interop
 from fusedsl.api.options import OptionValues, checked, for_gradient
 from fusedsl.api.plan import Plan
 from fusedsl.driver.caches import CacheInfo, Caches
-from fusedsl.driver.calls import Call
-from fusedsl.driver.dry_run import Observer
+from fusedsl.driver.dry_run import DryRun, Observer
 from fusedsl.driver.pipeline import Driver
-from fusedsl.driver.shortcuts import MISS
+from fusedsl.tracing.capture.values import Inlined
 from fusedsl.tracing.gradients import autograd
-from fusedsl.tracing.purity import Inlined
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -49,9 +47,7 @@ class FusedFunction(Inlined, Generic[P, R]):
             from fusedsl.interop.torch_compile import call_uncompiled
 
             return call_uncompiled(self, args, kwargs)  # type: ignore[no-any-return]
-        shortcut = self._driver.caches.shortcut
-        if kwargs or (result := shortcut(args)) is MISS:
-            result = self._driver.call(args, kwargs)
+        result = self._driver.call(args, kwargs)
         if type(result) is autograd.Recorded:
             from fusedsl.interop.torch_autograd import attached
 
@@ -68,10 +64,9 @@ class FusedFunction(Inlined, Generic[P, R]):
         return self._plan(args, kwargs, None)
 
     def _plan(self, args: Any, kwargs: Any, observe: Observer | None) -> Plan:
-        driver, call = self._driver, Call(args, kwargs)
-        dry_run = interop.dry_run_for(driver, call, observe)
-        dry_run.describe(driver, call)
-        return Plan(driver.name, dry_run.segments, dry_run.is_complete, dry_run.reruns_body)
+        driver = self._driver
+        run = DryRun(driver.options, driver.caches, driver, observe).describe(args, kwargs)
+        return Plan(driver.name, run.segments, run.is_complete, run.reruns_body, run.loops, run.branches)
 
     if TYPE_CHECKING:  # `exploring/methods.py` adds it
 
@@ -105,7 +100,7 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> FusedMethod[Q, R]: ...
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else FusedMethod(self, instance)
+        return self if instance is None or type(self.__wrapped__) is staticmethod else FusedMethod(self, instance)
 
     @functools.cached_property
     def _double(self) -> Any:

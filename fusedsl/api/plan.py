@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from fusedsl.backends.interface import Kernel
+from fusedsl.driver.dry_run import Branch, RolledLoop
 from fusedsl.driver.segments import Segment
 
 _MAX_OPS_SHOWN = 12
@@ -21,6 +22,8 @@ class Plan:
     segments: list[Segment]  # in running order
     complete: bool = True  # False if specs met a graph break, past which nothing is known
     reruns_body: str | None = None  # why the Python body runs on every call, if it does
+    loops: Sequence[RolledLoop] = ()  # those that are not unrolled. `segments` has one turn of each
+    branches: Sequence[Branch] = ()  # tests of computed values, with the outcomes that these arguments give
 
     @property
     def fallbacks(self) -> list[Segment]:
@@ -55,7 +58,9 @@ class Plan:
         return ", ".join(f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
 
     def notes(self) -> list[str]:
-        notes = [] if self.complete else ["The rest depends on values, which specs do not have."]
+        notes = [_loop_note(loop) for loop in self.loops]
+        notes += [f"The test at {short_location(at)} is {taken} here." for at, taken in dict.fromkeys(self.branches)]
+        notes += [] if self.complete else ["The rest depends on values that the plan does not have."]
         return notes + [f"The Python body runs on every call: {self.reruns_body}."] * bool(self.reruns_body)
 
     def __repr__(self) -> str:
@@ -73,6 +78,14 @@ class Plan:
                 lines.append(f"{indent}how: {segment.schedule.describe()}")
             lines += [notes[at]] if at in notes else []
         return "\n".join(lines + self.notes())
+
+
+def _loop_note(loop: RolledLoop) -> str:
+    turns = "as many turns as its values ask for" if loop.turns is None else f"{loop.turns} turns"
+    text, shown = f"The loop at {short_location(loop.location)} has {turns}", loop.segments
+    if loop.why_plain or not shown:
+        return f"{text}, and runs plain: {loop.why_plain}." if loop.why_plain else f"{text}."
+    return f"{text}. Each runs #{shown[0]}{f' to #{shown[-1]}' * (len(shown) > 1)}."
 
 
 class Run(NamedTuple):

@@ -9,8 +9,9 @@ import sys
 from collections import OrderedDict
 from typing import Any
 
-from fusedsl.driver.calls import Call
 from fusedsl.driver.pipeline import Driver
+from fusedsl.driver.trees import Tree
+from fusedsl.tracing.replay.tree import Stop
 
 MAX_LENDERS = 64
 MAX_FINGERPRINTED_BYTES = 4 << 20  # past this, tracing again is quicker than comparing
@@ -26,16 +27,20 @@ class BorrowingDriver(Driver):
 
     _borrowed_calls = 0
 
-    def miss(self, call: Call) -> Any:
-        is_new = self._borrowed_calls < MAX_BORROWED_CALLS and not self.caches.traces
+    def miss(self, tree: Tree, stop: Stop, args: Any, kwargs: Any) -> Any:
+        is_new = self._borrowed_calls < MAX_BORROWED_CALLS and not self.caches.body_runs
         fingerprint = self._fingerprint() if is_new else None
         if fingerprint:
             self._borrowed_calls += 1
             for (theirs, _), lender in list(_lenders.items()):
-                if theirs == fingerprint and lender._can_lend(call) and lender._fingerprint() == fingerprint:
-                    return lender.call(call.args, call.kwargs)
-        result = super().miss(call)
-        if fingerprint and self.caches.traces:
+                if theirs == fingerprint and (lent := lender.tree_for(args, kwargs)).is_self_contained:
+                    outcome = lent.root.follow(stop.registers) if lender._fingerprint() == fingerprint else stop
+                    if type(outcome) is not Stop:
+                        return outcome
+                    if outcome.error:
+                        raise outcome.error
+        result = super().miss(tree, stop, args, kwargs)
+        if fingerprint and tree.root.children:
             _lenders[fingerprint, id(self)] = self
             while len(_lenders) > MAX_LENDERS:
                 _lenders.popitem(last=False)
@@ -48,9 +53,3 @@ class BorrowingDriver(Driver):
             pickled = pickler.dumps((self.function, self.options))
             return hashlib.sha256(pickled).digest() if len(pickled) <= MAX_FINGERPRINTED_BYTES else None
         return None
-
-    def _can_lend(self, call: Call) -> bool:
-        known = self.caches.known_trace(Call(call.args, call.kwargs))  # it would extend the caller's inputs
-        if not known or known.trace.returns_captured_array:
-            return False
-        return all(slot < len(call.leaves) for slot in known.trace.program.written)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fusedsl.driver.caches import Caches, KnownTrace
-from fusedsl.driver.calls import Call
+from fusedsl.driver.caches import Caches
 from fusedsl.driver.copies import staged
+from fusedsl.driver.loops import why_plain
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
 from fusedsl.driver.segments import Segment, segment_of_break, segment_of_plain_call, segments_of
-from fusedsl.driver.templates import SizedPlan, Templates
+from fusedsl.driver.templates import SizedPlan
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import Spec
-from fusedsl.tracing.body import Finished
+from fusedsl.tracing.bytecode.outlining import Loop
+from fusedsl.tracing.capture.body import RunPlain, run_body
+from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.replay.tree import Stop, Stretch
 from fusedsl.tracing.session import Break
 
 # Sees the plan of each program with its inputs, which the segments do not keep alive.
@@ -25,59 +30,92 @@ class NoValues(BaseException):
     """Stops a dry run where it would need data. The body's own handlers must not catch it."""
 
 
+class RolledLoop(NamedTuple):
+    location: str
+    segments: range  # of one turn
+    turns: int | None  # None where only running it can tell
+    why_plain: str | None  # if the original code runs it
+
+
+class Branch(NamedTuple):
+    location: str
+    taken: bool
+
+
 class DryRun(KernelExecutor):
     """It runs only what the rest of the body needs, and that on copies."""
 
     keeps_effects = False
-    why_it_stops = "its graph breaks"
 
     def __init__(
-        self, options: Options, caches: Caches, leaves: Sequence[Any] = (), observe: Observer | None = None
+        self, options: Options, caches: Caches, driver: Driver | None = None, observe: Observer | None = None
     ) -> None:
-        super().__init__(options, caches)
-        specs = [leaf for leaf in leaves if type(leaf) is Spec]
-        self.arch = next((each.arch for each in specs if each.arch), None)
-        self._has_values, self._observe = not specs, observe
+        super().__init__(options, caches, driver)
+        self.observe, self._has_specs = observe, False
         self.segments: list[Segment] = []
+        self.loops: list[RolledLoop] = []
+        self.branches: list[Branch] = []
         self.is_complete = True
         self.reruns_body: str | None = None
 
-    def describe(self, driver: Driver, call: Call) -> None:
-        """Fills in `segments`, `is_complete` and `reruns_body`."""
-        if obstacle := driver.obstacle(call, self):
-            self.segments.append(segment_of_plain_call(driver.function, obstacle))
-            self.reruns_body = obstacle
-            return
+    def describe(self, args: Any, kwargs: Any) -> DryRun:
+        """The dry run that has the answers: this one, or its successor."""
+        assert self.driver
+        tree = self.driver.tree_for(args, kwargs)
+        obstacle = self.driver.obstacle() or (tree.why_plain if tree.pause else None)
+        stop = Stop(Stretch(None, 0), (*args, *kwargs.values()), "")
         try:
-            found = self.caches.known_trace(call) or driver.trace(call, self)
-            if isinstance(found, Finished):
-                self.reruns_body = found.obstacle
-            else:
-                self.replay(found, call)
+            outcome = RunPlain(obstacle) if obstacle else run_body(tree.body, stop, dict(tree.history), self)
         except NoValues:
-            self.is_complete, self.reruns_body = False, self.why_it_stops
+            outcome, self.is_complete = None, False
+        if isinstance(outcome, DryRun):
+            return outcome.describe(args, kwargs)
+        self.reruns_body = outcome.reason if type(outcome) is RunPlain else self.effort.obstacle
+        if type(outcome) is RunPlain:
+            self.segments[:], self.loops = [segment_of_plain_call(self.driver.function, outcome.reason)], []
+        elif self.is_complete:
+            self.options.require_segments(len(self.segments))
+        return self
 
-    def replay(self, known: KnownTrace, call: Call) -> Any:
-        self._list(known.templates, call.inputs)
-        self.options.require_segments(len(self.segments))
+    def successor(self, array: Any) -> KernelExecutor | None:
+        if type(array) is Spec:
+            self._has_specs, self.arch = True, self.arch or array.arch
+            return None
+        return super().successor(array)
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
-        self._list(self.caches.templates_for(program), inputs)
+        place, given = len(self.segments), staged(program, inputs)
+        plan = self.plan(self.caches.templates_for(program), given, place)
+        if self.observe:
+            self.observe(plan, given)
+        self.segments += segments_of(plan, given)
         if last:
             return ()
-        if not self._has_values:
-            raise NoValues
-        return super().run(program, inputs)
-
-    def _list(self, templates: Templates, inputs: Sequence[Any]) -> None:
-        self.segment_count = len(self.segments)
-        inputs = staged(templates.program, inputs)
-        plan = self.plan(templates, inputs)
-        if self._observe:
-            self._observe(plan, inputs)
-        self.segments += segments_of(plan, inputs)
+        self.segment_count = place
+        if not self._has_specs:
+            return super().run(program, inputs)
+        self.effort.segments += len(self.segments) - place
+        return plan.template.result_specs(given, self.arch)
 
     def note_break(self, event: Break) -> None:
         self.segments.append(segment_of_break(event))
-        if not self._has_values:
+        if self._has_specs:
             raise NoValues
+
+    def note_branch(self, location: str, taken: bool) -> None:
+        self.branches.append(Branch(location, taken))
+
+    def stop_short(self, reason: str) -> None:
+        super().stop_short(reason)
+        raise NoValues
+
+    @contextlib.contextmanager
+    def listing_loop(self, loop: Loop, turns: int | None, effort: Callable[[], Effort]) -> Iterator[None]:
+        first, before = len(self.segments), dataclasses.replace(effort())
+        yield
+        turn = effort().since(before)
+        if reason := why_plain(turn):
+            self.segments[first:] = [segment_of_plain_call(loop.code, reason, loop.location)]
+            self.loops = [each for each in self.loops if each.segments.start < first]
+        self.effort.loops_gain += max(turn.gain, 0) * ((turns or 2) - 1)
+        self.loops.append(RolledLoop(loop.location, range(first, len(self.segments)), turns, reason))

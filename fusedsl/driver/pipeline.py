@@ -1,179 +1,223 @@
 """The way of a call, in order: look up, trace, plan, compile, run.
 
-A `Driver` belongs to one function, and takes a call as far as a trace. An executor serves one call, and
-takes each program of that trace from there. Subclasses of it describe programs, or hand them to Dask.
+A `Driver` belongs to one function. It replays the function's tree of traces, and runs the body where that
+stops. An executor serves one run of the body, and takes each program that it records from there.
+Subclasses of it describe programs, or hand them to Dask.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusedsl.backends import backend_for
 from fusedsl.driver import plain
-from fusedsl.driver.caches import Caches, Entry, KnownTrace
-from fusedsl.driver.calls import Call
+from fusedsl.driver.caches import Caches, Entry, signatures_of
 from fusedsl.driver.copies import private_copy, staged, staging_for
-from fusedsl.driver.misses import explain_miss
+from fusedsl.driver.lookups import Lookup
+from fusedsl.driver.loops import LoopRunner
 from fusedsl.driver.options import Options
 from fusedsl.driver.runner import Runner
-from fusedsl.driver.shortcuts import shortcut_to
 from fusedsl.driver.templates import SizedPlan, Templates
+from fusedsl.driver.trees import Tree
 from fusedsl.driver.tuning.autotune import tuning_runner, with_winners
-from fusedsl.errors import FusionError
+from fusedsl.errors import FusionError, warn_once
 from fusedsl.graph.program import Program
-from fusedsl.runtime.arrays import Spec, signature_of
-from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.graph.symbolic import Expr
+from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.deferred import Deferrer
-from fusedsl.runtime.kinds import with_streams_of
-from fusedsl.tracing.body import Finished, run_body
-from fusedsl.tracing.session import Break, active
-from fusedsl.tracing.trace import Trace
+from fusedsl.runtime.kinds import ResultKinds
+from fusedsl.support.keys import exact_key
+from fusedsl.tracing.session import untraced
+from fusedsl.tracing.bytecode.outlining import Loop
+from fusedsl.tracing.bytecode.rewriter import IS_KNOWN_VERSION
+from fusedsl.tracing.capture.body import RunPlain, body_of, joined, run_body
+from fusedsl.tracing.effort import PLAN_COST, Effort
+from fusedsl.tracing.replay.tree import Stop
+from fusedsl.tracing.session import Break, Surroundings
 
 _log = logging.getLogger("fusedsl")
+_warned_about: set[str] = set()
 
-# Gives the executor for a call on another library's arrays, or None where kernels serve.
-Adapter = Callable[["Driver", Call], "KernelExecutor | None"]
+ALLOWANCE = 150_000_000  # for a function's misses, as `Tree` counts them
+_NOT_FUNCTIONS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# Gives the executor to start again with, once this one has met an array that it cannot serve.
+Adapter = Callable[["KernelExecutor", Any], "KernelExecutor | None"]
 
 
 class Driver:
-    def __init__(
-        self, function: Callable[..., Any], options: Options, adapter: Adapter | None = None
-    ) -> None:
-        self.function, self.options, self._adapter = function, options, adapter
+    def __init__(self, function: Callable[..., Any], options: Options, adapter: Adapter | None = None) -> None:
+        self.function, self.options, self.adapter = function, options, adapter
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        self._is_generator = inspect.isgeneratorfunction(function)  # its body runs after the call
-        self._made_in = active.get()  # a traced body, whose stand-ins this function may have captured
         self.caches = Caches(options)
 
     # Look up
 
-    def call(self, args: Any, kwargs: Any) -> Any:
-        call, caches = Call(args, kwargs), self.caches
-        leaves, inputs = call.leaves, call.inputs
-        for entry in caches.entries.get(call.key, ()):
-            trace: Trace = entry.trace  # type: ignore[assignment]
-            if trace.admit(inputs) is None and entry.is_steered_by(inputs):
-                caches.hits += 1
-                entry.used = caches.clock()
-                if call.structure is None:
-                    caches.shortcut = entry.shortcut = entry.shortcut or shortcut_to(entry, caches, args)
-                return trace.make_outputs(leaves, inputs, entry.run(inputs))
-            del inputs[len(leaves) :]
-        return self.miss(call)
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        caches = self.caches
+        tree = caches.trees.get((len(args), *kwargs) if kwargs else len(args)) or self.tree_for(args, kwargs)
+        if tree.pause and plain.is_on_host(args, kwargs):
+            tree.pause -= 1
+            caches.last_miss = f"the function runs plain: {tree.why_plain}"
+            return self.function(*args, **kwargs)
+        caches.calls += 1
+        tree.runs += 1
+        outcome = tree.root.follow((*args, *kwargs.values()) if kwargs else args)
+        if type(outcome) is Stop:
+            outcome = self.miss(tree, outcome, args, kwargs)
+        return self._run_plain(outcome.reason, args, kwargs) if type(outcome) is RunPlain else outcome
 
-    def miss(self, call: Call) -> Any:
-        """Serves a call for which no plan is ready."""
-        function, options, caches = self.function, self.options, self.caches
-        if Spec in map(type, call.leaves):
-            raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
-        if self._made_in and self._made_in is active.get() and DeviceArray not in map(type, call.inputs):
-            return function(*call.args, **call.kwargs)  # as part of that trace
-        if options.is_disabled:
-            return plain.run(function, call, "fusion is off", overwrite, strict=False)
-        executor = (self._adapter and self._adapter(self, call)) or KernelExecutor(options, caches)
-        if obstacle := self.obstacle(call, executor):
-            return plain.run(function, call, obstacle, overwrite, strict=options.strict)
-        known = caches.known_trace(call)
-        if known is None:
-            caches.note_miss(explain_miss(caches.traces, call))
-            _log.info("tracing %s: %s", self.name, caches.last_miss)
-        elif executor.deferrer:  # lazy arrays get no plan, so the trace is all that there is to find
-            caches.hits += 1
-        else:
-            caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
-        found = known or self.trace(call, executor)
-        if isinstance(found, Finished):
-            caches.last_miss = f"the Python body runs on every call: {found.obstacle}"
-            _log.info("%s: %s", self.name, caches.last_miss)
-            return found.result
-        return executor.replay(found, call)
+    def tree_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+        key = (len(args), *kwargs) if kwargs else len(args)
+        trees = self.caches.trees
+        return trees.get(key) or trees.setdefault(key, Tree(body_of(self.function, len(args), tuple(kwargs)), ALLOWANCE))
 
     # Trace
 
-    def obstacle(self, call: Call, executor: KernelExecutor) -> str | None:
-        """Why this call cannot be traced."""
-        return "it is a generator" if self._is_generator else executor.admit(self.function, call)
-
-    def trace(self, call: Call, executor: KernelExecutor) -> KnownTrace | Finished:
-        """Runs the body. If later calls cannot skip it, `executor` has done all its work on the way."""
-        caches, key, structure = executor.caches, call.trace_key(), call.whole_structure()
+    def miss(self, tree: Tree, stop: Stop, args: Any, kwargs: Any) -> Any:
+        """Serves a call that no trace could take to its end."""
+        caches = self.caches
+        if (gate := joined(args, kwargs)) is not None:
+            caches.calls -= 1
+            return gate.call(self.function, *args, **kwargs)
+        if reason := self.obstacle():
+            return RunPlain(reason)
+        caches.note_miss(stop.why)
         caches.body_runs += 1
-        arguments = call.args, call.kwargs
-        outcome = run_body(self.function, arguments, structure, call.leaves, call.inputs, executor)
-        return outcome if isinstance(outcome, Finished) else caches.add_trace(key, outcome)
+        _log.info("tracing %s: %s", self.name, stop.why)
+        outcome = KernelExecutor(self.options, caches, self).trace(tree, stop)
+        if type(outcome) is RunPlain:
+            caches.misses, caches.body_runs = caches.misses - 1, caches.body_runs - 1
+        elif tree.effort.obstacle:
+            caches.last_miss = f"the Python body runs on every call: {tree.effort.obstacle}"
+            _log.info("%s: %s", self.name, caches.last_miss)
+        return outcome
+
+    def obstacle(self) -> str | None:
+        """Why no call of this function is traced."""
+        if self.options.is_disabled:
+            return "fusion is off"
+        if not IS_KNOWN_VERSION:
+            message = "fusedsl does not know the bytecode of this Python, so fused functions run plain"
+            warn_once("bytecode", _warned_about, message)
+            return message
+        flags = getattr(getattr(self.function, "__code__", None), "co_flags", 0)
+        return "it is a generator or a coroutine" if flags & _NOT_FUNCTIONS else None  # its body runs later
+
+    def _run_plain(self, reason: str, args: Any, kwargs: Any) -> Any:
+        self.caches.calls -= 1
+        strict = self.options.strict and not self.options.is_disabled
+        return plain.run(self.function, args, kwargs, reason, overwrite, strict=strict)
 
 
 class KernelExecutor:
-    """Runs the programs of one call as kernels."""
+    """Runs the programs of one run of a body as kernels."""
 
     keeps_effects = True
     deferrer: Deferrer | None = None
     arch: str | None = None  # of a GPU to plan for, in place of the one present
 
-    def __init__(self, options: Options, caches: Caches) -> None:
-        self.options, self.caches, self.literals = options, caches, caches.literals
+    def __init__(self, options: Options, caches: Caches, driver: Driver | None = None) -> None:
+        self.options, self.caches, self.driver = options, caches, driver
         self.fastmath, self.keeps_calls = options.controls.fastmath, options.controls.can_exclude
+        self.may_run_plain = not (options.strict or options.schedule)
         self.warned_about = caches.counts.warned_about
         self.segment_count = 0  # so far in this call: `schedule=` counts across graph breaks
+        self.effort = Effort()
+        self._tree: Tree | None = None
+
+    def trace(self, tree: Tree, stop: Stop) -> Any:
+        """Runs the body on from `stop`. The result is the call's, or says that it is to run plain."""
+        self._tree = tree
+        try:
+            outcome = run_body(tree.body, stop, tree.history, self)
+        finally:
+            tree.note_trace(self.effort, stop.why)
+        return outcome.trace(tree, stop) if isinstance(outcome, KernelExecutor) else outcome
+
+    def successor(self, array: Any) -> KernelExecutor | None:
+        if type(array) is Spec:
+            raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
+        return self.driver.adapter(self, array) if self.driver and self.driver.adapter else None
+
+    def loop_runner(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings) -> LoopRunner:
+        options, caches, place = self.options, self.caches, self.segment_count
+
+        def trace(tree: Tree, stop: Stop) -> Any:
+            caches.note_miss(f"in the loop at {loop.location}, {stop.why}")
+            executor = KernelExecutor(options, caches)
+            executor.segment_count = place
+            return executor.trace(tree, stop)
+
+        key = loop, id(names), surroundings, place if options.schedule else 0
+        return caches.loops.get(key) or caches.loops.setdefault(key, LoopRunner(loop, names, surroundings, trace))  # type: ignore[no-any-return]
 
     # Plan
 
-    def plan(self, templates: Templates, inputs: Sequence[Any]) -> SizedPlan:
+    def plan(self, templates: Templates, inputs: Sequence[Any], place: int) -> SizedPlan:
+        """`place` is the index of its first segment."""
         overrides = self.options.schedule
-        plan = templates.sized(staged(templates.program, inputs), self.segment_count, overrides, self.arch)
+        plan = templates.sized(staged(templates.program, inputs), place, overrides, self.arch)
         for step in plan.template.fallbacks if self.options.strict else ():
             raise FusionError(f"strict=True, but {step.reason.text}, at {step.operation.location}")
         return with_winners(plan, overrides) if self.options.autotune else plan
 
     # Compile
 
-    def compile(self, plan: SizedPlan, key: Hashable, inputs: Sequence[Any], trace: Trace | None) -> Entry:
+    def compile(self, plan: SizedPlan, key: tuple[Any, ...], inputs: Sequence[Any]) -> Entry:
         """The plan, ready to launch, and cached under `key`."""
         template, counts = plan.template, self.caches.counts
         _log.debug("planned %d kernel segment(s): %s", len(plan.steps), [s.schedule for s in plan.steps])
         for step in template.fallbacks:
             _log.info("fallback at %s: %s", step.operation.location, step.reason.text)
-        stage, kinds = staging_for(template.program, inputs), trace.kinds if trace else {}
+        stage = staging_for(template.program, inputs)
 
         def install(runner: Runner) -> None:
-            entry.run = with_streams_of(kinds, stage(runner))
+            entry.run = stage(runner)
 
-        entry = Entry(key, template, inputs, trace)
+        entry = Entry(key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments))
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
         return entry
 
+    def _entry(self, templates: Templates, place: int, on_miss: Callable[[], None], inputs: Sequence[Any]) -> Entry:
+        key = templates, place if self.options.schedule else 0, signatures_of(templates.program, inputs)
+        entry = next((each for each in self.caches.entries.get(key, ()) if each.is_steered_by(inputs)), None)
+        if entry is None:
+            on_miss()
+            entry = self.compile(self.plan(templates, inputs, place), key, inputs)
+        entry.used = self.caches.calls
+        return entry
+
+    def plans(self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds) -> Lookup:
+        templates = self.caches.templates_for(program)
+        prepare = functools.partial(untraced, self._entry, templates, self.segment_count, self._note_new_shapes)
+        return Lookup(self.caches, templates, inputs, guards, kinds, prepare)
+
+    def _note_new_shapes(self) -> None:
+        self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
+        if self._tree:
+            self._tree.charge(PLAN_COST, "its shapes keep changing")
+
     # Run
 
-    def replay(self, known: KnownTrace, call: Call) -> Any:
-        """Does what a trace recorded, and leaves an entry by which the next such call goes straight there."""
-        plan = self.plan(known.templates, call.inputs)
-        self.options.require_segments(len(plan.template.segments))
-        entry = self.compile(plan, call.key, call.inputs, known.trace)
-        return known.trace.make_outputs(call.leaves, call.inputs, entry.run(call.inputs))
-
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
-        """Runs a program that no kept trace leads to: one up to a graph break, or that of a Dask task."""
-        templates = self.caches.templates_for(program)
-        place = self.segment_count if self.options.schedule else 0
-        key = templates, place, *(signature_of(inputs[slot]) for slot in program.arrays)
-        found = (entry for entry in self.caches.entries.get(key, ()) if entry.is_steered_by(inputs))
-        entry = next(found, None) or self.compile(self.plan(templates, inputs), key, inputs, None)
-        entry.used = self.caches.clock()
+        """Runs a program that was just recorded, or that of a Dask task."""
+        entry = self._entry(self.caches.templates_for(program), self.segment_count, lambda: None, inputs)
         self.segment_count += entry.segment_count
+        self.effort.segments += entry.segment_count
+        if last and self._tree and not self._tree.body.surroundings and not self.caches.loops:
+            self.options.require_segments(self.segment_count)
         return entry.run(inputs)
 
     # What tracing asks on the way
-
-    def admit(self, function: Callable[..., Any], call: Call) -> str | None:
-        """Makes `call.inputs` fit to be traced, or says why they cannot be."""
-        return plain.obstacle(call.inputs)
 
     def allow_break(self, event: Break) -> None:
         if self.options.strict:
@@ -182,6 +226,16 @@ class KernelExecutor:
     def note_break(self, event: Break) -> None:
         _log.info("graph break at %s: %s", event.location, event.cause)
         self.segment_count += 1
+
+    def note_branch(self, location: str, taken: bool) -> None:
+        _log.debug("the test at %s is %s", location, taken)
+
+    def stop_short(self, reason: str) -> None:
+        if self.options.strict:
+            raise FusionError(f"strict=True, but {reason}")
+
+    def overwrite(self, target: Any, values: np.ndarray[Any, Any]) -> None:
+        overwrite(target, values)
 
     def workable(self, array: Any) -> Any:
         return array if self.keeps_effects else private_copy(array)

@@ -5,62 +5,47 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fusedsl.backends import backend_for
-from fusedsl.driver.calls import Call
 from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import is_fusable
-from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input, is_traceable
-from fusedsl.runtime.cuda.array import DeviceArray
-from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
+from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input
 from fusedsl.runtime.kinds import as_result, kind_of, note_writes, result_kinds
-from fusedsl.support.trees import map_leaves
-from fusedsl.tracing.arguments import flatten_call
-from fusedsl.tracing.numbers import SymbolicNumber, is_number
-from fusedsl.tracing.proxy import is_proxy
+from fusedsl.support.trees import is_container, leaves_of
+from fusedsl.tracing.capture.external import Overwrite, by_way_of_host, swapping
 
 _log = logging.getLogger("fusedsl")
 
-Overwrite = Callable[[Any, np.ndarray[Any, Any]], None]  # stores host values in a device array
 
-_ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__")
-
-
-def _is_traced(leaf: Any) -> bool:
-    return is_proxy(leaf) or type(leaf) is SymbolicNumber
+def is_on_host(args: Any, kwargs: Any) -> bool:
+    """Whether no argument is a device array or a tensor. It must cost less than the smallest function."""
+    return not any(map(_is_foreign, map(type, (*args, *kwargs.values()))))
 
 
-def obstacle(leaves: Sequence[Any]) -> str | None:
-    """Why a call with these converted leaves cannot start a trace."""
-    for leaf in leaves:
-        if type(leaf) in ARRAY_TYPES:
-            if not can_be_input(leaf):
-                return f"an array of type {leaf.dtype} is not traced"
-        elif _is_traced(leaf):
-            return "it is called from another fused function, whose trace it joins"
-        elif not is_number(leaf) and any(hasattr(type(leaf), protocol) for protocol in _ARRAY_PROTOCOLS):
-            return f"a {type(leaf).__name__} is not traced"
-    return None
+@functools.lru_cache(maxsize=256)
+def _is_foreign(kind: type) -> bool:
+    return not issubclass(kind, np.ndarray) and (hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"))
 
 
-def run(function: Callable[..., Any], call: Call, reason: str, overwrite: Overwrite, *, strict: bool) -> Any:
-    args, kwargs, leaves = call.args, call.kwargs, _each_once(call.args, call.kwargs)
-    if any(map(_is_traced, leaves)):
-        return function(*args, **kwargs)
+def run(function: Callable[..., Any], args: Any, kwargs: Any, reason: str, overwrite: Overwrite, *, strict: bool) -> Any:
     if strict:
         code = getattr(function, "__code__", None)
         where = f" for the function at {code.co_filename}:{code.co_firstlineno}" if code else ""
         raise FusionError(f"strict=True{where}, but {reason}")
     _log.info("%s runs unfused: %s", getattr(function, "__name__", function), reason)
-    on_host = functools.partial(_by_way_of_host, function, overwrite)
-    tensors = [(x, kind) for x in leaves if (kind := kind_of(x)) and not kind.acts_as_ndarray]
-    if not tensors or inspect.isgeneratorfunction(function) or obstacle(Call(args, kwargs).inputs):
+    if not any(_is_foreign(type(x)) or is_container(type(x)) for x in (*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    leaves = {id(leaf): leaf for leaf in leaves_of((args, kwargs))}.values()
+    on_host = functools.partial(by_way_of_host, operator.call, overwrite, function)
+    tensors = [(x, kind.view(x)) for x in leaves if (kind := kind_of(x)) and not kind.acts_as_ndarray]
+    others = (x for x in leaves if hasattr(type(x), "__array__") and not isinstance(x, np.generic) and not kind_of(x))
+    if not tensors or inspect.isgeneratorfunction(function) or not all(map(can_be_input, (*others, *(view for _, view in tensors)))):
         return on_host(*args, **kwargs)
-    return _on_views(on_host, args, kwargs, [(x, kind.view(x)) for x, kind in tensors])
+    return _on_views(on_host, args, kwargs, tensors)
 
 
 def _on_views(function: Callable[..., Any], args: Any, kwargs: Any, swaps: list[tuple[Any, Any]]) -> Any:
@@ -71,54 +56,4 @@ def _on_views(function: Callable[..., Any], args: Any, kwargs: Any, swaps: list[
         is_array = type(leaf) in ARRAY_TYPES or isinstance(leaf, np.generic)
         return as_result(of_results, leaf) if is_array and is_fusable(leaf.dtype) else leaf
 
-    return _swapping(function, (args, kwargs), swaps, lambda tensor, _: note_writes([tensor]), returned)
-
-
-def _by_way_of_host(function: Callable[..., Any], overwrite: Overwrite, /, *args: Any, **kwargs: Any) -> Any:
-    """Device arrays are copied there and back, but for those of a library with operators of its own."""
-    bare = [
-        x
-        for x in _each_once(args, kwargs)
-        if type(x) is DeviceArray or (is_device_array(x) and not hasattr(x, "__add__"))
-    ]
-    if not bare:
-        return function(*args, **kwargs)
-    backend = backend_for(as_device_array(bare[0]).device)
-
-    def returned(leaf: Any) -> Any:
-        is_numeric = isinstance(leaf, np.ndarray | np.generic) and is_traceable(np.asarray(leaf))
-        return backend.upload(np.asarray(leaf)) if is_numeric else leaf
-
-    return _swapping(
-        function,
-        (args, kwargs),
-        [(x, as_device_array(x).copy_to_host()) for x in bare],
-        lambda array, copy: overwrite(as_device_array(array), copy),
-        returned,
-    )
-
-
-def _each_once(args: Any, kwargs: Any) -> list[Any]:
-    leaves: list[Any] = []
-    flatten_call(args, kwargs, leaves)
-    return list({id(leaf): leaf for leaf in leaves}.values())
-
-
-def _swapping(
-    function: Callable[..., Any],
-    call: tuple[Any, Any],
-    swaps: list[tuple[Any, Any]],
-    on_change: Callable[[Any, Any], None],
-    returned: Callable[[Any], Any],
-) -> Any:
-    """Call with the second array of each swap in place of the first, which comes back for it."""
-    there, back = {id(own): other for own, other in swaps}, {id(other): own for own, other in swaps}
-    before = [np.asarray(other).tobytes() for _, other in swaps]
-    args, kwargs = map_leaves(lambda leaf: there.get(id(leaf), leaf), call)
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        for (own, other), contents in zip(swaps, before, strict=True):
-            if np.asarray(other).tobytes() != contents:
-                on_change(own, other)
-    return map_leaves(lambda leaf: back[id(leaf)] if id(leaf) in back else returned(leaf), result)
+    return swapping(function, (args, kwargs), swaps, lambda tensor, _: note_writes([tensor]), returned)

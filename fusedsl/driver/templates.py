@@ -15,7 +15,7 @@ from fusedsl.graph.facts import Facts
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source, tuple_of
 from fusedsl.graph.symbolic import Expr, in_order
-from fusedsl.runtime.arrays import alignment_of
+from fusedsl.runtime.arrays import Spec, alignment_of
 from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
 from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.schedule.fusion.planner import plan_program
@@ -75,6 +75,7 @@ class Template:
         self.segments = [step for step in steps if isinstance(step, KernelStep | LibraryStep)]
         self.fallbacks = [step for step in steps if isinstance(step, LibraryStep)]
         self.runner = RunnerSource(program, steps, results)
+        self._results = results
         self._unaligned = {m for step in self.fallbacks if step.device == "cpu" for m in memories_made(step)}
         source = Source("given")
         source.require(facts.guards)
@@ -87,6 +88,13 @@ class Template:
         measured = (f"(*{own}, {self._fixed_scalars(step, source)})" for own, step in pairs)
         source.line(f"return [{', '.join(measured)}], {fixed}")
         self._measure = source.build()
+
+    def result_specs(self, given: Sequence[Any], arch: str | None) -> list[Spec]:
+        peek = Facts(given).peek_all
+        return [
+            Spec(peek(m.shape), tuple(n * m.itemsize for n in peek(m.strides)), m.dtype, m.device, None if m.device == "cpu" else arch)
+            for m in self._results
+        ]
 
     def _fixed_scalars(self, step: KernelStep, source: Source) -> str:
         """Those that are the same in every call of one plan. Only the GPU's schedulers read them."""

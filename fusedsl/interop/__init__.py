@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from fusedsl.driver.calls import Call
-from fusedsl.driver.dry_run import DryRun, Observer
-from fusedsl.driver.pipeline import Driver, KernelExecutor
-from fusedsl.interop.dask.detection import meets_dask_arrays
+from typing import Any
+
+from fusedsl.driver.dry_run import DryRun
+from fusedsl.driver.pipeline import KernelExecutor
+from fusedsl.interop.dask.detection import is_dask_array
 
 
-def executor_for(driver: Driver, call: Call) -> KernelExecutor | None:
-    if not meets_dask_arrays(driver.function, call.leaves):
+def executor_for(current: KernelExecutor, array: Any) -> KernelExecutor | None:
+    if not is_dask_array(array):
         return None
-    from fusedsl.interop.dask.executor import DaskExecutor
-
-    return DaskExecutor(driver)
-
-
-def dry_run_for(driver: Driver, call: Call, observe: Observer | None) -> DryRun:
-    if not meets_dask_arrays(driver.function, call.leaves):
-        return DryRun(driver.options, driver.caches, call.leaves, observe)
-    if observe:
+    if isinstance(current, DryRun) and current.observe:
         raise TypeError("explore times one chunk's kernels: pass it a chunk, such as x.blocks[0].compute()")
-    from fusedsl.interop.dask.executor import DaskDryRun
+    from fusedsl.interop.dask.executor import DaskDryRun, DaskExecutor
 
-    return DaskDryRun(driver)
+    assert current.driver
+    return (DaskDryRun if isinstance(current, DryRun) else DaskExecutor)(current.driver)

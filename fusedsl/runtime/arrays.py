@@ -86,7 +86,7 @@ def _element_size(dtype: DType) -> int:
     return part_of(dtype).itemsize if is_fusable(dtype) else 0
 
 
-def signature_of(array: Any) -> Hashable:
+def signature_of(array: Any) -> tuple[Hashable, ...]:
     """All of an array that a plan depends on."""
     if type(array) is np.ndarray:
         return array.shape, array.strides, array.dtype

@@ -19,7 +19,7 @@ from fusedsl.tracing.arrays import constant_array, current
 from fusedsl.tracing.numbers import force, operand_of
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import MUTATORS
-from fusedsl.tracing.session import Break, Session, active
+from fusedsl.tracing.session import Break, Session, untraced
 from fusedsl.tracing.sites import current_site
 from fusedsl.tracing.storage import evaluated_view
 
@@ -35,15 +35,6 @@ def _through_steps(proxy: Proxy, base: Any) -> Any:
 
 def _known(leaf: Any) -> Any:
     return _through_steps(leaf, leaf._storage.known) if is_proxy(leaf) else force(leaf)
-
-
-def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call with no session active, so that hooks do just what their instructions would."""
-    token = active.set(None)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        active.reset(token)
 
 
 def call_on_known(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

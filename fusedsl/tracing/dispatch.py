@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -25,6 +26,7 @@ from fusedsl.tracing.session import NotFusable, Session, active
 from fusedsl.tracing.sites import Site, current_site
 
 MAX_KNOWN_SIZE = 4096
+MAX_OPS_IN_A_GRAPH = 2_000  # past this, what was recorded runs, and the function goes on in pieces
 _NO_VALUE = np._NoValue  # type: ignore[attr-defined]
 _NEVER_FAIL = ("sort", "argsort", "matmul", "dot", "einsum", "median", "nanmedian")  # of the library's ops
 
@@ -71,9 +73,21 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
+    if not cause:
+        session.executor.effort.elements += _elements_touched(session, operation, [result, *(operands[-1:] if function is operator.setitem else operands[:2])])
     if session.tape:
         session.tape.checkpoint(site)
+    elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:
+        session.flush()
     return result
+
+
+def _elements_touched(session: Session, operation: Operation, arrays: list[Any]) -> int:
+    """A view touches none. Nor does a library call count, for it takes as long with kernels around it."""
+    if (type(arrays[0]) is Proxy and arrays[0]._steps) or any(n and n.op == "library" for n in operation.results):
+        return 0
+    shapes = (array._shape for array in arrays if type(array) is Proxy)
+    return max((math.prod(session.facts.peek_all(shape)) for shape in shapes), default=0)
 
 
 def _recorded(session: Session, operation: Operation, site: Site, function: Any, args: Any, kwargs: Any) -> Any:

@@ -18,7 +18,8 @@ from fusedsl.graph.symbolic import Expr, given
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
-from fusedsl.runtime.kinds import ResultKinds, kind_of
+from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
+from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
 from fusedsl.tracing.replay.tree import Launch, Plans
@@ -28,6 +29,15 @@ from fusedsl.tracing.storage import Storage
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
 
+def untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call with no session active, so that hooks do just what their instructions would."""
+    token = active.set(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        active.reset(token)
+
+
 class NotFusable(Exception):
     """A rule does not cover this use of its function, so the graph breaks and NumPy runs it."""
 
@@ -35,9 +45,9 @@ class NotFusable(Exception):
 class Unwind(BaseException):
     """Ends a run of the body, none of whose handlers may act. Each hook raises it again."""
 
-    def __init__(self, error: BaseException | None = None, reason: str = "") -> None:
+    def __init__(self, error: BaseException | None = None, reason: str = "", successor: Any = None) -> None:
         self.error = error  # of an op from before those handlers; without one, the function is to run plain
-        self.reason = reason
+        self.reason, self.successor = reason, successor
 
 
 class Break(NamedTuple):
@@ -49,6 +59,14 @@ class Break(NamedTuple):
     only_reads: bool = False  # whether all memory stays as it is
 
 
+class Surroundings(NamedTuple):
+    """What the turn of a loop takes over from the body that has the loop."""
+
+    devices: frozenset[str]
+    kinds: tuple[tuple[str, Any], ...]
+    is_handled: bool
+
+
 class Executor(Protocol):
     """Takes the programs that a session records."""
 
@@ -58,6 +76,12 @@ class Executor(Protocol):
     fastmath: bool
     may_run_plain: bool  # whether the undecorated function could take over
     warned_about: set[str]
+    effort: Effort
+
+    def successor(self, array: Any) -> Executor | None:
+        """Sees each array that is not in memory. The body starts again with the result, if there is one."""
+
+    def loop_runner(self, loop: Any, names: dict[str, Any], surroundings: Surroundings) -> Any: ...
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
         """The program's results. Nothing is recorded after the `last` one."""
@@ -121,6 +145,9 @@ class Session(Builder):
     @property
     def has_pending_effects(self) -> bool:
         return bool(self.written or self._sealed_writes or self.may_fail)
+
+    def surroundings(self, is_handled: bool) -> Surroundings:
+        return Surroundings(frozenset(self.devices), tuple(self.kinds.items()), is_handled)
 
     def _next_program(self) -> None:
         self.facts.forget_inputs()
@@ -332,7 +359,10 @@ class Session(Builder):
         self.slots.guard_overlaps([each.source for each in written], [each.source for each in self._read])
         plans, tags = executor.plans(program, inputs, sizes, dict(self.kinds)), tuple(s.tag for s in pending)
         step = Launch(plans, tuple(self.slots.sources), 0, tags, self.flush_count)
-        return recorder.launch(step, lambda: executor.run(program, inputs, last=is_last))
+        if executor.deferrer:
+            recorder.give_up("its arrays are lazy")
+        with on_streams_of(self.kinds):
+            return recorder.launch(step, lambda: untraced(executor.run, program, inputs, last=is_last))
 
     def make_private(self, storage: Storage) -> None:
         """Before an array may change, which in a dry run the caller's must not."""

@@ -32,6 +32,7 @@ class Storage:
     tag: Hashable = None  # by which another run of the body knows it
     is_swapped: bool = False  # `real` has the other byte order, and `dtype` is the native one
     movable: bool = False  # a host array that is uploaded where a device needs it
+    is_captured: bool = False  # it is no argument
     is_window: bool = False  # `real` is a part of `original`
     is_private: bool = False  # `real` is a dry run's copy
     known: np.ndarray[Any, Any] | None = None  # its contents, where they depend on no argument

@@ -11,8 +11,6 @@ import dask
 import numpy as np
 from dask.array.core import Array, handle_out
 
-from fusedsl.driver.caches import KnownTrace
-from fusedsl.driver.calls import Call
 from fusedsl.driver.copies import with_private_copies
 from fusedsl.driver.dry_run import DryRun, NoValues
 from fusedsl.driver.pipeline import Driver, KernelExecutor, overwrite
@@ -26,11 +24,10 @@ from fusedsl.graph.symbolic import in_order
 from fusedsl.interop.dask import devices, handover
 from fusedsl.interop.dask.building import Setting, build, warn_of_host
 from fusedsl.interop.dask.dataflow import Dataflow, LibraryResult
-from fusedsl.interop.dask.detection import is_dask_array, use_of_dask
+from fusedsl.interop.dask.detection import is_dask_array
 from fusedsl.runtime.arrays import Spec, snapshot
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tracing.arguments import converted
 from fusedsl.tracing.session import Break
 
 
@@ -57,7 +54,7 @@ class DaskExecutor(KernelExecutor):
     """Serves one call."""
 
     def __init__(self, driver: Driver) -> None:
-        super().__init__(driver.options, driver.caches)
+        super().__init__(driver.options, driver.caches, driver)
         self.deferrer = self
         self.flow = Dataflow()
         name = re.sub(r"\W", "", driver.name) or "fused"
@@ -65,25 +62,20 @@ class DaskExecutor(KernelExecutor):
         # By id: each Dask array, its stand-in, and the node of the values that the array itself holds.
         self._adopted: dict[int, tuple[Any, Deferred, Node]] = {}
         self.last_results: Sequence[Any] = ()
-
-    def admit(self, function: Callable[..., Any], call: Call) -> str | None:
         if self.options.schedule:
             raise FusionError(
                 "schedule= does not apply to Dask arrays, whose chunks may differ in shape; "
                 "use autotune=True, or pass the fused function to map_blocks"
             )
-        if Spec in map(type, call.leaves):
+
+    def successor(self, array: Any) -> None:
+        if type(array) is Spec:
             raise TypeError("specs cannot be mixed with Dask arrays: dask.array.empty needs no data either")
-        call.structure = call.whole_structure()
-        call.inputs = [converted(self.adopted(leaf))[0] for leaf in call.leaves]
-        reasons = (obstacle(leaf) for leaf in call.inputs if is_dask_array(leaf))
-        return next(reasons, None) or super().admit(function, call) or use_of_dask(function, call.leaves)
 
     # Programs
 
-    def replay(self, known: KnownTrace, call: Call) -> Any:
-        results = self.run(known.trace.program, call.inputs, last=True)
-        return self.delivered(known.trace.make_outputs(call.leaves, call.inputs, results))
+    def plans(self, *args: Any) -> Any:
+        """No trace is kept: Dask builds a new graph for each call all the same."""
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
         flow, facts = self.flow, Facts(inputs)
@@ -158,6 +150,12 @@ class DaskExecutor(KernelExecutor):
     def is_lazy(self, leaf: Any) -> bool:
         return is_dask_array(leaf)
 
+    def obstacle(self, array: Any) -> str | None:
+        return obstacle(array)
+
+    def has_attribute(self, name: str) -> bool:
+        return hasattr(Array, name)
+
     def adopted(self, leaf: Any) -> Any:
         if not is_dask_array(leaf) or obstacle(leaf):
             return leaf
@@ -227,18 +225,17 @@ class DaskExecutor(KernelExecutor):
 class DaskDryRun(DaskExecutor, DryRun):
     """Serves one `plan`. It builds the Dask arrays, and stops where their values would be needed."""
 
-    why_it_stops = "it needs Dask's values"
-
     def __init__(self, driver: Driver) -> None:
         super().__init__(driver)
         self.setting.segments = self.segments
         self._breaks: list[Segment] = []
 
-    def describe(self, driver: Driver, call: Call) -> None:
-        super().describe(driver, call)
+    def describe(self, args: Any, kwargs: Any) -> DryRun:
+        super().describe(args, kwargs)
         self._list_breaks()
-        if self.reruns_body and self.is_complete:
+        if self.is_complete:
             self.delivered(self.last_results)
+        return self
 
     def note_break(self, event: Break) -> None:
         self._breaks.append(segment_of_break(event))

@@ -122,6 +122,13 @@ class Loop:
         self.cells = sorted(cells)
         self.can_roll &= all(type(name) is str for name in changed)
 
+    def first_exit(self, state: Sequence[Any]) -> tuple[int, tuple[Any, ...]] | None:
+        """What leaving now would give, if the carried variables are all that is needed for it."""
+        known = dict(zip(self.carried, state, strict=True))
+        if len(self._exits) == RAISED + 1 or not known.keys() >= set(self._results[RAISED + 1]):
+            return None
+        return RAISED + 1, tuple(known[name] for name in self._results[RAISED + 1])
+
     # As functions
 
     def turn(self, names: dict[str, Any], cells: Sequence[CellType]) -> Any:

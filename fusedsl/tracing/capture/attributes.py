@@ -11,7 +11,7 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from fusedsl.tracing import methods
-from fusedsl.tracing.breaks import untraced
+from fusedsl.tracing.session import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.operations import MISSING, class_attribute
 from fusedsl.tracing.capture import array_attributes

@@ -9,19 +9,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.graph.symbolic import given
-from fusedsl.runtime.kinds import on_streams_of
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import selections
 from fusedsl.tracing.capture import calls, containers, loops, operators  # noqa: F401  # they fill the table
 from fusedsl.tracing.capture.gate import Gate
 from fusedsl.tracing.capture.recipes import Form
-from fusedsl.tracing.capture.values import is_stand_in
+from fusedsl.tracing.capture.values import is_fixed, is_stand_in
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.gradients.tape import Tape
 from fusedsl.tracing.numbers import symbolic
+from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.tree import Stop
-from fusedsl.tracing.session import Effort, Executor, Session, Surroundings, Unwind, active
+from fusedsl.tracing.session import Executor, Session, Surroundings, Unwind, active
 
 
 class Body(NamedTuple):
@@ -32,13 +32,6 @@ class Body(NamedTuple):
     keywords: Sequence[str] = ()  # of the last of them
     surroundings: Surroundings | None = None  # if it is the turn of a loop
     varying: Sequence[int] = ()  # which of a turn's arguments change from turn to turn
-
-
-class Outcome(NamedTuple):
-    result: Any
-    obstacle: str | None  # why this run could not be kept
-    effort: Effort
-    may_run_plain: bool
 
 
 class RunPlain(NamedTuple):
@@ -59,7 +52,16 @@ def body_of(function: Callable[..., Any], count: int, keywords: Sequence[str]) -
     return Body(function, [*(names[at] if at < len(names) else f"arg{at}" for at in range(count)), *keywords], keywords)
 
 
-def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Executor) -> Outcome | RunPlain:
+def joined(args: Any, kwargs: Any) -> Gate | None:
+    """The trace that a call is part of, if code with no hooks makes it with stand-ins."""
+    session = active.get()
+    if session is None or not session.is_open:
+        return None
+    return session.outside if any(map(is_stand_in, session.outside.leaves((args, kwargs)))) else None
+
+
+def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Executor) -> Any:
+    """The result is the body's, or `RunPlain`, or another executor to start again with."""
     session = Session(executor, Recorder(stop, history), dispatch, symbolic, Tape)
     gate = session.outside = Gate(session, calls.prepare)
     gate.outermost, outer = sys._getframe(), active.get()
@@ -67,19 +69,23 @@ def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Exe
         active.set(session)
         return _run(body, gate)
     except Unwind as unwind:
+        if unwind.successor:
+            return unwind.successor
         if unwind.error is None:
-            if not session.recorder.has_effects:
+            if not session.recorder.has_effects and not executor.deferrer:
+                session.slots.export_guards({})
                 session.recorder.keep(RunPlain(unwind.reason))
             return RunPlain(unwind.reason)
         error = unwind.error
     finally:
         active.set(outer)  # first, so that not even Ctrl-C leaves this session active
-        gate.outermost = None
+        gate.effort()
+        gate.outermost = session.unwinding = None
         session.close()
     raise error
 
 
-def _run(body: Body, gate: Gate) -> Outcome:
+def _run(body: Body, gate: Gate) -> Any:
     session, objects, around = gate.session, gate.objects, body.surroundings
     if around:
         session.devices, session.kinds, gate.is_in_handler = set(around.devices), dict(around.kinds), around.is_handled
@@ -87,22 +93,20 @@ def _run(body: Body, gate: Gate) -> Outcome:
         objects.admit(given(at), label, is_symbolic=at in body.varying, is_argument=not around)
         for at, label in enumerate(body.labels)
     ]
-    if not around:
-        gate.find_devices(values)
     split, function = len(values) - len(body.keywords), body.function
-    objects.constant(function, getattr(function, "__name__", "the function")) if not calls.is_constant(function) else None
-    with on_streams_of(session.kinds):
-        try:
-            result = gate.call(function, *values[:split], **dict(zip(body.keywords, values[split:], strict=True)))
-        except Exception as error:  # the body's own: what it did so far stands
-            if session.is_open and not session.unwinding:
-                gate.detach("it raised", [error], may_restart=False)
-            raise session.unwinding or error  # noqa: B904
-        if session.unwinding:
-            raise session.unwinding
-        with session.lock:
-            result = _finished(gate, result, Form.STATE if around else Form.RESULT)
-    return Outcome(result, session.recorder.obstacle, gate.effort(), gate.may_run_plain())
+    if not is_fixed(function):
+        objects.constant(function, getattr(function, "__name__", "the function"))
+    try:
+        result = gate.call(function, *values[:split], **dict(zip(body.keywords, values[split:], strict=True)))
+    except Exception as error:  # the body's own: what it did so far stands
+        if session.is_open and not session.unwinding:
+            gate.detach("it raised", [error], may_restart=False)
+        if not session.unwinding:
+            raise
+    if session.unwinding:
+        raise session.unwinding
+    with session.lock:
+        return _finished(gate, result, Form.STATE if around else Form.RESULT)
 
 
 def _finished(gate: Gate, result: Any, form: Form) -> Any:
@@ -111,6 +115,9 @@ def _finished(gate: Gate, result: Any, form: Form) -> Any:
         result = selections.handed_on(result) if deferrer else result
         stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
         result = session.tape.concluded(result, stored)
+        arrays = [*session.written, *(each._storage for each in gate.leaves(result) if is_proxy(each))]
+        is_alone = not (recorder.has_effects or gate.journal.stores or any(each.is_captured for each in arrays))
+        gate.executor.effort.is_self_contained = is_alone and all(is_stand_in(x) or is_fixed(x) for x in gate.leaves(result))
         gate.settle([result], is_last=True)
     if not gate.executor.keeps_effects:
         return None

@@ -19,12 +19,13 @@ from fusedsl.support.folders import PACKAGE
 from fusedsl.support.trees import assemble, children, is_container, map_leaves, same_items
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import constant_array
-from fusedsl.tracing.breaks import untraced
+from fusedsl.tracing.session import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.rewriter import Rewriter
 from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.capture.outside import Outside
 from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_impure, is_plain_tuple, is_stand_in
+from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.session import Session, active
@@ -112,6 +113,13 @@ class Gate(Outside):
         """Before the interpreter itself runs the user's code, which has no hooks."""
         self.settle([])
         self.recorder.give_up(f"it {what}, which cannot be watched")
+
+    def effort(self) -> Effort:
+        """So far."""
+        effort, session = self.executor.effort, self.session
+        effort.hooks, effort.ops, effort.steps = self.hook_count, session.op_count, self.recorder.step_count()
+        effort.obstacle, effort.may_run_plain = self.recorder.obstacle, self.may_run_plain()
+        return effort
 
     def users_frames(self) -> list[FrameType]:
         """Those of the body, the innermost first."""

@@ -32,6 +32,9 @@ class Journal:
         if resizes:
             self._containers[store.target] = None
 
+    def values(self) -> list[Any]:
+        return [arg for store in self.stores for arg in store.args]
+
     def taken(self, is_carried_out: Callable[[Store], bool]) -> list[Store]:
         """Empties the journal of these stores. The values of the others can still be read."""
         taken = [store for store in self.stores if is_carried_out(store)]

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from fusedsl.support.trees import map_leaves
+from fusedsl.tracing.capture.objects import can_be_symbolic
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.gate import Gate, handles
@@ -62,9 +65,16 @@ def _roll(gate: Gate, names: dict[str, Any], stack: tuple[Any, ...], cells: Any,
     session = gate.session
     if not session.executor.keeps_effects:
         return _one_turn(gate, loop.turn(names, cells), stack, values, loop)
+    gate.settle([stack, cells, values])  # first, for the segments before the loop count before its own
     runner = session.executor.loop_runner(loop, names, session.surroundings(gate.is_handled()))
     exit_taken, state = gate.call_loop(runner, stack, cells, values)
     return force(exit_taken), gate.opened(state)
+
+
+def _as_varying(gate: Gate, value: Any) -> Any:
+    if not can_be_symbolic(value):
+        return value
+    return gate.objects.admit(gate.recorder.build(lambda: value), "item", is_symbolic=True)
 
 
 def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: Loop) -> Any:
@@ -74,8 +84,8 @@ def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: 
     if items and items[0] is ops.MISSING:
         return AGAIN, values[: len(loop.carried)]
     gate.settle([])
-    carried = gate.as_varying((*items, *values[: len(loop.carried)]))
-    with session.executor.listing_loop(loop, count and peek(count[0]), gate):
+    carried = map_leaves(partial(_as_varying, gate), (*items, *values[: len(loop.carried)]), gate.is_shut)
+    with session.executor.listing_loop(loop, count and peek(count[0]), gate.effort):  # type: ignore[attr-defined]
         exit_taken, state = gate.call(turn, *stack[: len(stack) - len(items)], *carried, *values[len(loop.carried) :])
         gate.settle([])
     if exit_taken != AGAIN or loop.is_for:

@@ -12,7 +12,7 @@ import numpy as np
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import methods
-from fusedsl.tracing.breaks import untraced
+from fusedsl.tracing.session import untraced
 from fusedsl.tracing.capture.gate import SEQUENCES, UNKNOWN, Gate, handles
 from fusedsl.tracing.capture.pure import is_data
 from fusedsl.tracing.capture.recipes import Remade

@@ -17,7 +17,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import is_fusable
 from fusedsl.graph.symbolic import Expr, call
-from fusedsl.runtime.arrays import ARRAY_TYPES, can_be_input
+from fusedsl.runtime.arrays import ARRAY_TYPES, Spec, can_be_input
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import kind_of
 from fusedsl.runtime.kinds.kind import MEMORY_MAPS
@@ -151,6 +151,10 @@ class Objects:
     def _array(self, operand: Expr, value: Any, label: str, is_argument: bool) -> Any:
         """A proxy, or else `value`."""
         session, recorder, source = self._session, self._recorder, operand
+        is_elsewhere = type(value) is Spec or (type(value) not in ARRAY_TYPES and hasattr(type(value), "__array__"))
+        if is_elsewhere and (successor := session.executor.successor(value)) and not recorder.has_effects:
+            session.unwinding = Unwind(successor=successor)
+            raise session.unwinding
         if lazy.is_lazy_array(session, value):
             return lazy.proxy_for(session, value, identifier(label))
         if kind := kind_of(value):
@@ -177,7 +181,7 @@ class Objects:
         self._recorder.names[source.attr] = name = identifier(label) or "array"
         if is_argument and (array.shape or array.device != "cpu"):
             session.devices.add(array.device)
-        storage = session.mirror(source, name=name, movable=not is_argument and array.device == "cpu", **fields)
+        storage = session.mirror(source, name=name, is_captured=not is_argument, movable=not is_argument and array.device == "cpu", **fields)
         session.described(storage)  # and so its type and rank are guarded
         return Proxy(session, storage, is_scalar=is_scalar)
 

@@ -21,7 +21,8 @@ from fusedsl.runtime.kinds import kind_in, note_writes
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import fresh, read
-from fusedsl.tracing.breaks import on_host, untraced
+from fusedsl.tracing.breaks import on_host
+from fusedsl.tracing.session import untraced
 from fusedsl.tracing.capture import external
 from fusedsl.tracing.capture.detaching import Settler
 from fusedsl.tracing.capture.journal import Journal, Store
@@ -100,8 +101,7 @@ class Outside:
         What follows `is_isolated` if it touches no array but those among the values.
         """
         session = self.session
-        stored = [arg for store in self.journal.stores for arg in store.args]
-        reached = list(self.recipes.reached([*values, *stored]))
+        reached = list(self.recipes.reached([*values, *self.journal.values()]))
         if opaque := next((each for each in reached if not is_proxy(each)), None):
             return self.detach(f"it lets a {type(opaque).__name__} of its own out", values, may_restart=not is_last)
         proxies = [proxy for proxy in reached if not is_untraced(proxy)]
@@ -135,10 +135,10 @@ class Outside:
         for function, target, args in self.journal.taken(is_carried_out):
             if not keeps_effects and id(real := recorder.value(target.operand)) not in self._copies:
                 self._redirect(real, copy.copy(real))
-            operands = [self._delivered(operand_of(arg)) for arg in args]
+            operands = [self.delivered(operand_of(arg)) for arg in args]
             recorder.effect(function, target.operand, *operands)
 
-    def _delivered(self, operand: Any) -> Any:
+    def delivered(self, operand: Any) -> Any:
         """With the library's lazy arrays in place of the deferred ones."""
         deferrer = self.executor.deferrer
         return deferrer.delivered(self.recorder.value(operand)) if deferrer else operand
@@ -188,6 +188,11 @@ class Outside:
         elif event.device != "cpu":
             wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
         return self._called(function, args, kwargs, Form.BARE, wrap, None, None, "result")
+
+    def call_loop(self, runner: Any, *args: Any) -> Any:
+        outcome = self._called(runner, args, {}, Form.STATE, None, None, None, "the end of the loop")
+        self.executor.effort.loops_gain += runner.gain
+        return outcome
 
     def _called(self, callee: Any, args: Any, kwargs: Any, form: Form, wrap: Any, library: Any, frame: Any, label: str) -> Any:
         session, recorder, values = self.session, self.recorder, [callee, *args, *kwargs.values()]
@@ -273,13 +278,14 @@ class Outside:
 
     def may_run_plain(self) -> bool:
         session = self.session
-        is_on_host = session.devices <= {"cpu"} and not any(session.kinds.values())
+        devices = session.devices | {each.real.device for each in list(session.storages) if each.real is not None}
+        is_on_host = devices <= {"cpu"} and not any(session.kinds.values())
         return self.executor.may_run_plain and is_on_host and not session.tape
 
     def _real(self, proxy: Proxy) -> Any:
         if not is_untraced(proxy) and proxy._storage.real is None:
             raise FusionError("this array was made inside a fused function, and never computed")
-        return self.recorder.value(self._delivered(self.recipes.leaving(proxy, Form.RESULT)))
+        return self.recorder.value(self.delivered(self.recipes.leaving(proxy, Form.RESULT)))
 
     def forwarded(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Serves a proxy that met code which has no hooks."""

@@ -50,6 +50,9 @@ class Recorder:
         """Whether it is fast-forwarding."""
         return bool(self._done or self._error)
 
+    def step_count(self) -> int:
+        return sum(len(stretch.checks) + len(stretch.effects) for stretch in self._path)
+
     def value(self, operand: Any) -> Any:
         return self._facts.peek(operand)
 

@@ -94,6 +94,9 @@ class Stretch:
     def adopt(self, child: Stretch) -> None:
         self.children = (child, *self.children[: MAX_CHILDREN - 1])
 
+    def size(self) -> int:
+        return 1 + sum(child.size() for child in self.children)
+
     def lineage(self) -> list[Stretch]:
         return [*self.parent.lineage(), self] if self.parent else []
 

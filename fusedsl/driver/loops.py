@@ -1,0 +1,77 @@
+"""Runs a rolled loop. One turn is a function of the loop's variables, with a tree of traces of its own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from fusedsl.driver.trees import Tree
+from fusedsl.runtime.arrays import ARRAY_TYPES
+from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
+from fusedsl.tracing.capture.body import Body, RunPlain
+from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.replay.tree import Stop
+from fusedsl.tracing.session import Surroundings
+
+ALLOWANCE = 4_000_000  # for misses, as `Tree` counts them
+Trace = Callable[[Tree, Stop], Any]
+
+
+def why_plain(effort: Effort) -> str | None:
+    """Of a loop, from its first turn."""
+    if effort.may_run_plain and effort.gain <= 0:
+        return "its turns work on too few elements for kernels to pay"
+    return None
+
+
+class LoopRunner:
+    def __init__(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings, trace: Trace) -> None:
+        self._loop, self._names, self._trace = loop, names, trace
+        labels = ["the loop", *(f"item{at or ''}" for at in range(loop.stacked)), *loop.parameters]
+        self._body = Body(operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried)))
+        self._trees: dict[int, Tree] = {}  # by the order of magnitude of the arrays, on which the gain depends
+        self._turn = None if loop.cells else loop.turn(names, ())
+        self.gain = 0  # of its latest run
+        self.why_plain: str | None = None
+        self.__name__ = "the loop"
+
+    def _tree_for(self, values: tuple[Any, ...]) -> Tree:
+        largest = max((math.prod(each.shape) for each in values if type(each) in ARRAY_TYPES), default=0)
+        if (magnitude := largest.bit_length() // 3) not in self._trees:
+            tree = self._trees[magnitude] = Tree(self._body, ALLOWANCE)
+            if self._turn is None:
+                tree.history["the loop"] = None  # its cells differ from call to call
+        return self._trees[magnitude]
+
+    def __call__(self, stack: tuple[Any, ...], cells: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
+        """As `operations.roll`."""
+        loop, tree = self._loop, self._tree_for(values)
+        state, fixed = values[: len(loop.carried)], values[len(loop.carried) :]
+        turn = self._turn or loop.turn(self._names, cells)
+        head = (turn, *stack[: len(stack) - loop.is_for])
+        follow, runs, exit_taken = tree.root.follow, tree.runs, AGAIN
+        for item in () if tree.pause else zip(stack[-1]) if loop.is_for else itertools.repeat(()):
+            tree.runs += 1
+            outcome = follow(head + item + state + fixed)
+            if type(outcome) is not tuple:
+                outcome = self._missed(tree, outcome, head + item + state + fixed)
+            exit_taken, state = outcome
+            if exit_taken or tree.pause:
+                break
+        self.gain, self.why_plain = (tree.runs - runs) * max(tree.effort.gain, 0), tree.why_plain if tree.pause else None
+        if exit_taken or not tree.pause:
+            return exit_taken, state
+        tree.pause = max(0, tree.pause - max(operator.length_hint(stack[-1]) if loop.is_for else 0, 16))
+        return loop.rest(self._names, cells)(*stack, *state, *fixed)
+
+    def _missed(self, tree: Tree, outcome: Any, registers: tuple[Any, ...]) -> Any:
+        is_first = not tree.root.children
+        if type(outcome) is Stop:
+            outcome = self._trace(tree, outcome)
+        reason = outcome.reason if type(outcome) is RunPlain else why_plain(tree.effort) if is_first else None
+        if reason and tree.effort.may_run_plain:
+            tree.pause, tree.why_plain = math.inf, reason
+        return operator.call(*registers) if type(outcome) is RunPlain else outcome

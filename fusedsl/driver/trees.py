@@ -1,0 +1,50 @@
+"""One body's tree of traces, with a ledger that stops it from tracing where that does not pay."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from fusedsl.tracing.capture.body import Body
+from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.replay.tree import Stretch
+
+FREE_TRACES = 4
+MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
+_UNKEPT_WEIGHT = 10  # a trace that no later call can use
+_MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what an attempt does
+
+
+class Tree:
+    """Costs are in the unit of `Effort`. Each miss draws on the balance, and each run adds its gain."""
+
+    def __init__(self, body: Body, allowance: int) -> None:
+        self.body, self.root = body, Stretch(None, 0)
+        self.history: dict[Hashable, Any] = {}
+        self.runs = 0  # replays and traces
+        self.pause: float = 0  # how many of the next runs are to be plain
+        self.why_plain = ""
+        self.effort = Effort()  # of the latest trace
+        self.is_self_contained = self._may_pause = True
+        self._allowance = self._balance = allowance
+        self._traces = self._counted_runs = self._last_pause = 0
+
+    def note_trace(self, effort: Effort, why: str) -> None:
+        self.effort, self._traces = effort, self._traces + 1
+        self._may_pause &= effort.may_run_plain
+        self.is_self_contained &= effort.is_self_contained
+        if self._traces > FREE_TRACES:
+            self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
+        if self.root.size() > MAX_STRETCHES:
+            self.root.children = ()
+
+    def charge(self, cost: int, why: str, weight: int = 1) -> None:
+        gain, self._counted_runs = (self.runs - self._counted_runs) * max(self.effort.gain, 0), self.runs
+        if gain >= cost:
+            self._balance, self._last_pause = min(self._allowance, self._balance + gain - cost), 0
+            return
+        self._balance -= (cost - gain) * weight
+        if self._balance < 0 and self._may_pause:
+            least = _MAX_OVERHEAD * cost // max(self.effort.plain, 1000)
+            self.pause = self._last_pause = max(2 * self._last_pause, least, 1)
+            self._balance, self.why_plain = cost, f"it keeps missing the cache ({why}), and its arrays are too small to pay for that"

@@ -1,0 +1,40 @@
+"""Estimates what a run of a body costs in each way, from counts alone, so that decisions repeat exactly.
+
+The unit is about a nanosecond on a server core. Only the ratios matter.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+PLAN_COST = 250_000  # to fit a known program to new shapes
+
+
+@dataclass
+class Effort:
+    hooks: int = 0
+    ops: int = 0
+    elements: int = 0  # that the ops with kernels touch, each by itself
+    segments: int = 0
+    steps: int = 0  # reads, guards and effects that a replay has
+    loops_gain: int = 0  # of the loops that had runners of their own
+    obstacle: str | None = None  # why the run could not be kept
+    may_run_plain: bool = False
+    is_self_contained: bool = False  # it is one program, which changes and returns nothing that it captured
+
+    def since(self, earlier: Effort) -> Effort:
+        counts = ("hooks", "ops", "elements", "segments", "steps", "loops_gain")
+        return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in counts})
+
+    @property
+    def plain(self) -> int:
+        return 15 * self.hooks + 450 * self.ops + self.elements // 2
+
+    @property
+    def gain(self) -> int:
+        """Of a replay over the undecorated code."""
+        return self.plain + self.loops_gain - (500 + 1200 * self.segments + 50 * self.steps + self.elements // 5)
+
+    @property
+    def tracing(self) -> int:
+        return 1_000_000 + 3_000 * self.hooks + 150_000 * self.ops
