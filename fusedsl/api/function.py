@@ -100,7 +100,11 @@ class FusedFunction(Inlined, Generic[P, R]):
     ) -> FusedMethod[Q, R]: ...
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None or type(self.__wrapped__) is staticmethod else FusedMethod(self, instance)
+        return (
+            self
+            if instance is None or type(self.__wrapped__) is staticmethod
+            else FusedMethod(self, instance)
+        )
 
     @functools.cached_property
     def _double(self) -> Any:

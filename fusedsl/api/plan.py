@@ -59,7 +59,9 @@ class Plan:
 
     def notes(self) -> list[str]:
         notes = [_loop_note(loop) for loop in self.loops]
-        notes += [f"The test at {short_location(at)} is {taken} here." for at, taken in dict.fromkeys(self.branches)]
+        notes += [
+            f"The test at {short_location(at)} is {taken} here." for at, taken in dict.fromkeys(self.branches)
+        ]
         notes += [] if self.complete else ["The rest depends on values that the plan does not have."]
         return notes + [f"The Python body runs on every call: {self.reruns_body}."] * bool(self.reruns_body)
 

@@ -34,7 +34,9 @@ class BorrowingDriver(Driver):
             self._borrowed_calls += 1
             for (theirs, _), lender in list(_lenders.items()):
                 if theirs == fingerprint and (lent := lender.tree_for(args, kwargs)).is_self_contained:
-                    outcome = lent.root.follow(stop.registers) if lender._fingerprint() == fingerprint else stop
+                    outcome = (
+                        lent.root.follow(stop.registers) if lender._fingerprint() == fingerprint else stop
+                    )
                     if type(outcome) is not Stop:
                         return outcome
                     if outcome.error:

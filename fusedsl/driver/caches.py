@@ -53,7 +53,9 @@ class Entry:
 
     run: Runner
 
-    def __init__(self, key: tuple[Any, ...], steering: Sequence[tuple[int, Hashable]], segment_count: int) -> None:
+    def __init__(
+        self, key: tuple[Any, ...], steering: Sequence[tuple[int, Hashable]], segment_count: int
+    ) -> None:
         self.key, self.signatures, self.steering, self.segment_count = key, key[-1], steering, segment_count
         self.used = 0
 

@@ -12,7 +12,13 @@ from fusedsl.driver.copies import staged
 from fusedsl.driver.loops import why_plain
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
-from fusedsl.driver.segments import Segment, segment_of_break, segment_of_plain_call, segments_of
+from fusedsl.driver.segments import (
+    Segment,
+    segment_of_break,
+    segment_of_plain_call,
+    segment_of_plain_loop,
+    segments_of,
+)
 from fusedsl.driver.templates import SizedPlan
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import Spec
@@ -115,7 +121,7 @@ class DryRun(KernelExecutor):
         yield
         turn = effort().since(before)
         if reason := why_plain(turn):
-            self.segments[first:] = [segment_of_plain_call(loop.code, reason, loop.location)]
+            self.segments[first:] = [segment_of_plain_loop(loop.location, reason)]
             self.loops = [each for each in self.loops if each.segments.start < first]
         self.effort.loops_gain += max(turn.gain, 0) * ((turns or 2) - 1)
         self.loops.append(RolledLoop(loop.location, range(first, len(self.segments)), turns, reason))

@@ -40,20 +40,28 @@ class Lookup:
 
     def write_lookup(self, source: Source, inputs: list[str], miss: str) -> str:
         parts = (
-            f"{inputs[at]}.shape, {inputs[at]}.strides, {inputs[at]}.dtype" if at in self._on_host else f"*{source.hold(signature_of)}({inputs[at]})"
+            f"{inputs[at]}.shape, {inputs[at]}.strides, {inputs[at]}.dtype"
+            if at in self._on_host
+            else f"*{source.hold(signature_of)}({inputs[at]})"
             for at in self._layouts
         )
         me = source.hold(self)
         source.line(f"entry, inputs, signatures = {me}.latest, {tuple_of(inputs)}, {tuple_of(parts)}")
-        with source.block("if entry.signatures != signatures or (entry.steering and not entry.is_steered_by(inputs)):"):
+        with source.block(
+            "if entry.signatures != signatures or (entry.steering and not entry.is_steered_by(inputs)):"
+        ):
             source.line(f"if (entry := {me}.find(signatures, inputs)) is None: return {miss}")
         source.line(f"entry.used = {source.hold(self._caches)}.calls")
-        return f"{source.hold(self._on_streams)}((entry, inputs))" if self._on_streams else "entry.run(inputs)"
+        return (
+            f"{source.hold(self._on_streams)}((entry, inputs))" if self._on_streams else "entry.run(inputs)"
+        )
 
     def find(self, signatures: Hashable, inputs: Sequence[Any]) -> Entry | None:
         entry = self._found.get(signatures, NO_ENTRY)
         if entry.signatures is None or not entry.is_steered_by(inputs):
-            if any(layout_of(inputs[slot]) != layout for slot, layout in self._layouts.items()) or not self._fits(inputs):
+            if any(
+                layout_of(inputs[slot]) != layout for slot, layout in self._layouts.items()
+            ) or not self._fits(inputs):
                 return None
             if len(self._found) > self._caches.size:
                 self._found = {key: each for key, each in self._found.items() if each.signatures is not None}
@@ -74,8 +82,12 @@ class Lookup:
             if layout_of(inputs[slot]) != layout:
                 return changed_layout(names[slot], slot, inputs)
         facts = Facts(inputs)
-        failed = next((guard for guard, expected in self._guards.items() if facts.peek(guard) != expected), None)
-        return "a size changed" if failed is None else changed_guard(failed, self._guards[failed], names, inputs)
+        failed = next(
+            (guard for guard, expected in self._guards.items() if facts.peek(guard) != expected), None
+        )
+        return (
+            "a size changed" if failed is None else changed_guard(failed, self._guards[failed], names, inputs)
+        )
 
 
 def _run(call: tuple[Entry, Sequence[Any]]) -> Any:

@@ -31,8 +31,12 @@ class LoopRunner:
     def __init__(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings, trace: Trace) -> None:
         self._loop, self._names, self._trace = loop, names, trace
         labels = ["the loop", *(f"item{at or ''}" for at in range(loop.stacked)), *loop.parameters]
-        self._body = Body(operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried)))
-        self._trees: dict[int, Tree] = {}  # by the order of magnitude of the arrays, on which the gain depends
+        self._body = Body(
+            operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried))
+        )
+        self._trees: dict[
+            int, Tree
+        ] = {}  # by the order of magnitude of the arrays, on which the gain depends
         self._turn = None if loop.cells else loop.turn(names, ())
         self.gain = 0  # of its latest run
         self.why_plain: str | None = None
@@ -61,7 +65,10 @@ class LoopRunner:
             exit_taken, state = outcome
             if exit_taken or tree.pause:
                 break
-        self.gain, self.why_plain = (tree.runs - runs) * max(tree.effort.gain, 0), tree.why_plain if tree.pause else None
+        self.gain, self.why_plain = (
+            (tree.runs - runs) * max(tree.effort.gain, 0),
+            tree.why_plain if tree.pause else None,
+        )
         if exit_taken or not tree.pause:
             return exit_taken, state
         tree.pause = max(0, tree.pause - max(operator.length_hint(stack[-1]) if loop.is_for else 0, 16))

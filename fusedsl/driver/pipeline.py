@@ -33,13 +33,12 @@ from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds
 from fusedsl.support.keys import exact_key
-from fusedsl.tracing.session import untraced
 from fusedsl.tracing.bytecode.outlining import Loop
 from fusedsl.tracing.bytecode.rewriter import IS_KNOWN_VERSION
 from fusedsl.tracing.capture.body import RunPlain, body_of, joined, run_body
 from fusedsl.tracing.effort import PLAN_COST, Effort
 from fusedsl.tracing.replay.tree import Stop
-from fusedsl.tracing.session import Break, Surroundings
+from fusedsl.tracing.session import Break, Surroundings, untraced
 
 _log = logging.getLogger("fusedsl")
 _warned_about: set[str] = set()
@@ -52,7 +51,9 @@ Adapter = Callable[["KernelExecutor", Any], "KernelExecutor | None"]
 
 
 class Driver:
-    def __init__(self, function: Callable[..., Any], options: Options, adapter: Adapter | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, adapter: Adapter | None = None
+    ) -> None:
         self.function, self.options, self.adapter = function, options, adapter
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.caches = Caches(options)
@@ -76,7 +77,9 @@ class Driver:
     def tree_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
         key = (len(args), *kwargs) if kwargs else len(args)
         trees = self.caches.trees
-        return trees.get(key) or trees.setdefault(key, Tree(body_of(self.function, len(args), tuple(kwargs)), ALLOWANCE))
+        return trees.get(key) or trees.setdefault(
+            key, Tree(body_of(self.function, len(args), tuple(kwargs)), ALLOWANCE)
+        )
 
     # Trace
 
@@ -156,7 +159,9 @@ class KernelExecutor:
             return executor.trace(tree, stop)
 
         key = loop, id(names), surroundings, place if options.schedule else 0
-        return caches.loops.get(key) or caches.loops.setdefault(key, LoopRunner(loop, names, surroundings, trace))  # type: ignore[no-any-return]
+        return caches.loops.get(key) or caches.loops.setdefault(
+            key, LoopRunner(loop, names, surroundings, trace)
+        )  # type: ignore[no-any-return]
 
     # Plan
 
@@ -181,13 +186,17 @@ class KernelExecutor:
         def install(runner: Runner) -> None:
             entry.run = stage(runner)
 
-        entry = Entry(key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments))
+        entry = Entry(
+            key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments)
+        )
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
         return entry
 
-    def _entry(self, templates: Templates, place: int, on_miss: Callable[[], None], inputs: Sequence[Any]) -> Entry:
+    def _entry(
+        self, templates: Templates, place: int, on_miss: Callable[[], None], inputs: Sequence[Any]
+    ) -> Entry:
         key = templates, place if self.options.schedule else 0, signatures_of(templates.program, inputs)
         entry = next((each for each in self.caches.entries.get(key, ()) if each.is_steered_by(inputs)), None)
         if entry is None:
@@ -196,9 +205,13 @@ class KernelExecutor:
         entry.used = self.caches.calls
         return entry
 
-    def plans(self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds) -> Lookup:
+    def plans(
+        self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds
+    ) -> Lookup:
         templates = self.caches.templates_for(program)
-        prepare = functools.partial(untraced, self._entry, templates, self.segment_count, self._note_new_shapes)
+        prepare = functools.partial(
+            untraced, self._entry, templates, self.segment_count, self._note_new_shapes
+        )
         return Lookup(self.caches, templates, inputs, guards, kinds, prepare)
 
     def _note_new_shapes(self) -> None:

@@ -28,10 +28,14 @@ def is_on_host(args: Any, kwargs: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_foreign(kind: type) -> bool:
-    return not issubclass(kind, np.ndarray) and (hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"))
+    return not issubclass(kind, np.ndarray) and (
+        hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    )
 
 
-def run(function: Callable[..., Any], args: Any, kwargs: Any, reason: str, overwrite: Overwrite, *, strict: bool) -> Any:
+def run(
+    function: Callable[..., Any], args: Any, kwargs: Any, reason: str, overwrite: Overwrite, *, strict: bool
+) -> Any:
     if strict:
         code = getattr(function, "__code__", None)
         where = f" for the function at {code.co_filename}:{code.co_firstlineno}" if code else ""
@@ -42,8 +46,16 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, reason: str, overw
     leaves = {id(leaf): leaf for leaf in leaves_of((args, kwargs))}.values()
     on_host = functools.partial(by_way_of_host, operator.call, overwrite, function)
     tensors = [(x, kind.view(x)) for x in leaves if (kind := kind_of(x)) and not kind.acts_as_ndarray]
-    others = (x for x in leaves if hasattr(type(x), "__array__") and not isinstance(x, np.generic) and not kind_of(x))
-    if not tensors or inspect.isgeneratorfunction(function) or not all(map(can_be_input, (*others, *(view for _, view in tensors)))):
+    others = (
+        x
+        for x in leaves
+        if hasattr(type(x), "__array__") and not isinstance(x, np.generic) and not kind_of(x)
+    )
+    if (
+        not tensors
+        or inspect.isgeneratorfunction(function)
+        or not all(map(can_be_input, (*others, *(view for _, view in tensors))))
+    ):
         return on_host(*args, **kwargs)
     return _on_views(on_host, args, kwargs, tensors)
 

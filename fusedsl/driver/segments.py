@@ -123,3 +123,9 @@ def segment_of_plain_call(function: Callable[..., Any], why: str) -> Segment:
     cost = "the whole function runs unfused, at its usual speed"
     advice = "Move the work on plain numeric arrays into a function of its own, and fuse that"
     return Segment("fallback", (), (), "cpu", why, location, cost=cost, advice=advice)
+
+
+def segment_of_plain_loop(location: str, why: str) -> Segment:
+    cost = "the loop runs unfused, at its usual speed"
+    advice = "Give each turn whole rows or arrays to work on"
+    return Segment("fallback", (), (), "cpu", why, location, cost=cost, advice=advice)

@@ -92,7 +92,7 @@ class Template:
     def result_specs(self, given: Sequence[Any], arch: str | None) -> list[Spec]:
         peek = Facts(given).peek_all
         return [
-            Spec(peek(m.shape), tuple(n * m.itemsize for n in peek(m.strides)), m.dtype, m.device, None if m.device == "cpu" else arch)
+            Spec(peek(m.shape), peek(m.strides), m.dtype, m.device, None if m.device == "cpu" else arch)
             for m in self._results
         ]
 

@@ -47,4 +47,7 @@ class Tree:
         if self._balance < 0 and self._may_pause:
             least = _MAX_OVERHEAD * cost // max(self.effort.plain, 1000)
             self.pause = self._last_pause = max(2 * self._last_pause, least, 1)
-            self._balance, self.why_plain = cost, f"it keeps missing the cache ({why}), and its arrays are too small to pay for that"
+            self._balance, self.why_plain = (
+                cost,
+                f"it keeps missing the cache ({why}), and its arrays are too small to pay for that",
+            )

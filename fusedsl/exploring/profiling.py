@@ -11,17 +11,17 @@ from typing import Any
 
 from fusedsl.api.function import FusedFunction, FusedMethod
 from fusedsl.api.plan import Plan
-from fusedsl.driver.calls import Call
 from fusedsl.errors import FusionError
 from fusedsl.exploring.argument_copies import copied
 from fusedsl.exploring.costs import least_traffic
 from fusedsl.exploring.profile import Profile, SegmentTime
 from fusedsl.exploring.roofs import measure_bandwidth
 from fusedsl.exploring.stopwatch import Stopwatch, Tally
-from fusedsl.interop.dask.detection import meets_dask_arrays
+from fusedsl.interop.dask.detection import is_dask_array
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.cuda.driver import gpu_named
 from fusedsl.runtime.cuda.timing import wait_for
+from fusedsl.support.trees import leaves_of
 
 WARM_UP_CALLS = 2  # a number may become a parameter only in the second
 MIN_ROUNDS, MAX_ROUNDS = 3, 30
@@ -32,7 +32,7 @@ _CANNOT_RUN = (TypeError, ValueError, AttributeError, RuntimeError, IndexError, 
 
 def profile_of(fused: Any, args: Any, kwargs: Any) -> Profile:
     plain, args, kwargs = _unbound(fused.__wrapped__, args, kwargs)
-    _refuse_what_has_no_time(plain, Call(args, kwargs))
+    _refuse_what_has_no_time(leaves_of((args, kwargs)))
     options = (fused.__func__ if type(fused) is FusedMethod else fused)._values
     whole, clocked, stopwatch = FusedFunction(plain, options), FusedFunction(plain, options), Stopwatch()
     clocked._driver.caches.counts.probe = stopwatch.probe
@@ -72,10 +72,10 @@ def _unbound(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     return function, args, kwargs
 
 
-def _refuse_what_has_no_time(function: Callable[..., Any], call: Call) -> None:
-    if Spec in map(type, call.leaves):
+def _refuse_what_has_no_time(leaves: list[Any]) -> None:
+    if Spec in map(type, leaves):
         raise TypeError("profile runs the function, and a spec has no data: pass arrays, or use .plan()")
-    if meets_dask_arrays(function, call.leaves):
+    if any(map(is_dask_array, leaves)):
         raise TypeError("profile times one chunk's kernels: pass it a chunk, such as x.blocks[0].compute()")
 
 

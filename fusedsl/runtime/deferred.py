@@ -35,6 +35,12 @@ class Deferrer(Protocol):
     def is_lazy(self, leaf: Any) -> bool:
         """Whether this is one of the library's own arrays."""
 
+    def obstacle(self, array: Any) -> str | None:
+        """Why one of those cannot be traced."""
+
+    def has_attribute(self, name: str) -> bool:
+        """Whether they have it."""
+
     def adopted(self, leaf: Any) -> Any:
         """A Deferred for a lazy array that can be traced. Anything else comes back as it is."""
 

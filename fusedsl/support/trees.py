@@ -81,7 +81,9 @@ def leaves_of(tree: Any) -> list[Any]:
     return leaves
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """`tree` with each leaf replaced. A container in which nothing changes stays the same object."""
     kind: type = type(tree)
     if not is_container(kind) or (is_leaf is not None and is_leaf(tree)):

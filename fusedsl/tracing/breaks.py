@@ -92,7 +92,9 @@ def _run_by_numpy(
     if is_pure and are_known(operands):
         result = call_on_known(function, args, kwargs)
         bases = [proxy._storage.known for proxy in proxies]
-        arrays = [each for each in leaves_of(result) if not isinstance(each, np.generic | np.dtype | int | float)]
+        arrays = [
+            each for each in leaves_of(result) if not isinstance(each, np.generic | np.dtype | int | float)
+        ]
         if all(is_traceable(each) and not any(may_overlap(each, base) for base in bases) for each in arrays):
             return map_leaves(lambda each: constant_array(each) if is_traceable(each) else each, result)
     if mutates:
@@ -100,7 +102,9 @@ def _run_by_numpy(
         for proxy in [each for each in named if is_proxy(each)] or proxies:
             if proxy._storage.real is not None:
                 session.note_change(proxy._storage)
-    event = Break(operation.name, operation.index, operation.location, cause, _device(session, operation, proxies))
+    event = Break(
+        operation.name, operation.index, operation.location, cause, _device(session, operation, proxies)
+    )
     return session.outside.call_library(function, args, kwargs, event, is_pure=is_pure)
 
 

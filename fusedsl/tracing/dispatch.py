@@ -14,7 +14,7 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
-from fusedsl.support.trees import leaves_of, map_leaves
+from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, lazy, methods, selections, windows
 from fusedsl.tracing.arrays import current, read
 from fusedsl.tracing.numbers import SymbolicNumber
@@ -61,7 +61,11 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
             return windows.indexed(function, *args)
     site = current_site()
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
-    cause = "" if foreign is None else f"{operation.name}: it was given a {type(foreign).__name__} that cannot be traced"
+    cause = (
+        ""
+        if foreign is None
+        else f"{operation.name}: it was given a {type(foreign).__name__} that cannot be traced"
+    )
     if not cause:
         try:
             result = _recorded(session, operation, site, function, args, kwargs)
@@ -74,7 +78,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
     if not cause:
-        session.executor.effort.elements += _elements_touched(session, operation, [result, *(operands[-1:] if function is operator.setitem else operands[:2])])
+        session.executor.effort.elements += _elements_touched(
+            session, operation, [result, *(operands[-1:] if function is operator.setitem else operands[:2])]
+        )
     if session.tape:
         session.tape.checkpoint(site)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:
@@ -84,13 +90,17 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
 
 def _elements_touched(session: Session, operation: Operation, arrays: list[Any]) -> int:
     """A view touches none. Nor does a library call count, for it takes as long with kernels around it."""
-    if (type(arrays[0]) is Proxy and arrays[0]._steps) or any(n and n.op == "library" for n in operation.results):
+    if (type(arrays[0]) is Proxy and arrays[0]._steps) or any(
+        n and n.op == "library" for n in operation.results
+    ):
         return 0
     shapes = (array._shape for array in arrays if type(array) is Proxy)
     return max((math.prod(session.facts.peek_all(shape)) for shape in shapes), default=0)
 
 
-def _recorded(session: Session, operation: Operation, site: Site, function: Any, args: Any, kwargs: Any) -> Any:
+def _recorded(
+    session: Session, operation: Operation, site: Site, function: Any, args: Any, kwargs: Any
+) -> Any:
     """An op that fails for some data comes after all effects before it, and runs at once inside a `try`."""
     outside, operands, writes = session.outside, leaves_of((args, kwargs)), session.write_count
     lazy_rule = selections.lazy_rule(function, args, kwargs)
@@ -105,11 +115,17 @@ def _recorded(session: Session, operation: Operation, site: Site, function: Any,
         outside.before_failure()
     while True:
         if session.has_pending_effects:
-            session.catch_up(each._storage for each in operands if type(each) is Proxy or "_storage" in getattr(each, "__dict__", ()))
+            session.catch_up(
+                each._storage
+                for each in operands
+                if type(each) is Proxy or "_storage" in getattr(each, "__dict__", ())
+            )
         checks = len(session.checks)
         with _recording(session, operation, site):
             result = lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs)
-        is_library = operation.name not in _NEVER_FAIL and any(n and n.op == "library" for n in operation.results)
+        is_library = operation.name not in _NEVER_FAIL and any(
+            n and n.op == "library" for n in operation.results
+        )
         may_fail = is_library or len(session.checks) > checks
         if not may_fail or is_settled or function in MUTATORS or "out" in kwargs or not outside.must_wait():
             break

@@ -33,7 +33,9 @@ class Effort:
     @property
     def gain(self) -> int:
         """Of a replay over the undecorated code."""
-        return self.plain + self.loops_gain - (500 + 1200 * self.segments + 50 * self.steps + self.elements // 5)
+        return (
+            self.plain + self.loops_gain - (500 + 1200 * self.segments + 50 * self.steps + self.elements // 5)
+        )
 
     @property
     def tracing(self) -> int:

@@ -26,7 +26,10 @@ def is_number(value: Any) -> bool:
     """A Python or NumPy scalar, or a stand-in for one."""
     kind = type(value)
     kind = type(value._value) if kind is SymbolicNumber else kind
-    return issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars())) and kind is not np.timedelta64
+    return (
+        issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars()))
+        and kind is not np.timedelta64
+    )
 
 
 def _other_scalars() -> type:
@@ -118,7 +121,9 @@ def force(value: Any) -> Any:
 
 def varies(value: Any) -> bool:
     """Whether it may differ between calls whose arrays have the same sizes."""
-    return type(value) is SymbolicNumber and value._session.slots.varies(symbolic(value), value._session.arrays)
+    return type(value) is SymbolicNumber and value._session.slots.varies(
+        symbolic(value), value._session.arrays
+    )
 
 
 def stand_in(session: Session, number: Any) -> Any:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -86,7 +86,9 @@ class Executor(Protocol):
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
         """The program's results. Nothing is recorded after the `last` one."""
 
-    def plans(self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds) -> Plans:
+    def plans(
+        self, program: Program, inputs: list[Any], guards: dict[Expr, Any], kinds: ResultKinds
+    ) -> Plans:
         """For later calls of the program, whose sizes must pass these guards."""
 
     def allow_break(self, event: Break) -> None:
@@ -146,6 +148,11 @@ class Session(Builder):
     def has_pending_effects(self) -> bool:
         return bool(self.written or self._sealed_writes or self.may_fail)
 
+    def unwind(self, reason: str = "", successor: Executor | None = None) -> NoReturn:
+        """Ends this run, which has had no effect: the body starts again, plain or with that executor."""
+        self.unwinding = Unwind(None, reason, successor)
+        raise self.unwinding
+
     def surroundings(self, is_handled: bool) -> Surroundings:
         return Surroundings(frozenset(self.devices), tuple(self.kinds.items()), is_handled)
 
@@ -198,7 +205,9 @@ class Session(Builder):
         """A storage for an array that exists already, which this operand gives."""
         array = self.recorder.value(source)
         order, dtype = order_of(array.shape, array.strides), native(array.dtype)
-        storage = Storage(dtype, order, real=array, source=source, is_swapped=dtype is not array.dtype, **fields)
+        storage = Storage(
+            dtype, order, real=array, source=source, is_swapped=dtype is not array.dtype, **fields
+        )
         if (kind := kind_of(storage.original)) and kind.is_lazy(storage.original):
             self.behind_copies.append(kind.memory(storage.original))
         return self.track(storage)
@@ -249,7 +258,9 @@ class Session(Builder):
                 "that memory. Pass the tensor's resolve_conj().resolve_neg()"
             )
         if self.behind_copies:
-            self.recorder.give_up("it writes to an array, and reads a tensor whose conjugate or negative bit is set")
+            self.recorder.give_up(
+                "it writes to an array, and reads a tensor whose conjugate or negative bit is set"
+            )
         if kind:
             kind.require_changeable(storage.original)
             self.changed[storage] = storage.origin
@@ -300,7 +311,9 @@ class Session(Builder):
         for storage, node in zip(pending, nodes, strict=True):
             storage.node = node
 
-    def flush(self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False) -> None:
+    def flush(
+        self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False
+    ) -> None:
         """Run all that was recorded. From here on, each live proxy mirrors a real array.
 
         The `last` flush computes only those. An error is raised `at_once` if it belongs to the latest op.
@@ -314,7 +327,9 @@ class Session(Builder):
         live = list(self.storages) if last is None else dict.fromkeys([*last, *self.kept])
         pending = [storage for storage in live if storage.real is None]
         if last is None and self.default_device == "cpu" and not (self.tape or self.executor.deferrer):
-            for storage in [each for each in pending if each.known is not None and not self.contents(each).device]:
+            for storage in [
+                each for each in pending if each.known is not None and not self.contents(each).device
+            ]:
                 storage.source = recorder.build(np.copy, storage.known)  # which needs no kernel
                 storage.real, storage.movable = recorder.value(storage.source), True
                 pending.remove(storage)
@@ -349,7 +364,11 @@ class Session(Builder):
             return {}
         for storage in written:
             assert storage.slot is not None
-            slots = tuple(other.slot for other in self._read if other is not storage and other.slot is not None and may_overlap(other.real, storage.real))
+            slots = tuple(
+                other.slot
+                for other in self._read
+                if other is not storage and other.slot is not None and may_overlap(other.real, storage.real)
+            )
             self.arrays[storage.slot] = self.arrays[storage.slot]._replace(overlaps=slots)
             if not is_last:
                 self.make_private(storage)
@@ -379,7 +398,9 @@ class Session(Builder):
             storage.node, storage.slot = None if storage.real is not None else storage.node, None
         self._next_program()
         for proxy in list(self.views.values()):
-            proxy._steps = tuple(step.evaluated(lambda n: self.imported(slots.exported(n))) for step in proxy._steps)
+            proxy._steps = tuple(
+                step.evaluated(lambda n: self.imported(slots.exported(n))) for step in proxy._steps
+            )
 
     def _drop_failed(self, pending: list[Storage]) -> None:
         """All before the op that failed was run earlier, so only its own results are missing."""

@@ -41,7 +41,9 @@ def is_handled(outermost: FrameType | None) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not outermost:
         code = frame.f_code
-        if not code.co_filename.startswith(_LIBRARIES) and any(frame.f_lasti in each for each in _handled(code)):
+        if not code.co_filename.startswith(_LIBRARIES) and any(
+            frame.f_lasti in each for each in _handled(code)
+        ):
             return True
         frame = frame.f_back
     return False
@@ -54,7 +56,9 @@ def _handled(code: CodeType) -> list[range]:
 
     def catches(target: int) -> bool:
         is_users = dis.opname[code.co_code[target]] == "PUSH_EXC_INFO"
-        return is_users or any(catches(outer) for span, outer in entries if target in span and outer != target)
+        return is_users or any(
+            catches(outer) for span, outer in entries if target in span and outer != target
+        )
 
     return [span for span, target in entries if catches(target)]
 

@@ -36,7 +36,9 @@ def indexed(function: Any, array: Proxy, key: Any, *value: Any) -> Any:
     if array._steps:  # to make the view is safe only for the sizes that were assumed
         session.slots.export_guards(session.arrays)
     recorder, base = session.recorder, session.outside.recipes.array(array)
-    operands = [call(slice, *map(operand_of, leaves_of(p))) if type(p) is slice else operand_of(p) for p in parts]
+    operands = [
+        call(slice, *map(operand_of, leaves_of(p))) if type(p) is slice else operand_of(p) for p in parts
+    ]
     if not value and _is_on_host(array, parts):
         session.require_unwritten(storage)
         session.op_count += 1

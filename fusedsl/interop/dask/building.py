@@ -182,6 +182,7 @@ class _Arrays:
             for step in worker.inputs
         ]
         dry_run = DryRun(worker.options, worker.caches)
+        dry_run.arch = next((each.arch for each in specs if each.arch), None)
         dry_run.run(worker.program(gpu), [*specs, *lengths, *[0] * len(lengths), *numbers], last=True)
         if dry_run.segments and self.setting.segments:
             dry_run.segments[0] = dataclasses.replace(dry_run.segments[0], reason=self._why_apart(stage))

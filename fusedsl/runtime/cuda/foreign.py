@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from math import gcd
 from typing import Any
@@ -25,9 +26,11 @@ def is_device_array(obj: Any) -> bool:
         return True
     if _is_jax_array(obj) and len(obj.sharding.device_set) > 1:
         return False  # It has no one address, so the plain function runs, with JAX's operators.
-    return not isinstance(obj, type) and (
-        hasattr(obj, "__cuda_array_interface__") or _offers_cuda_dlpack(obj)
-    )
+    if isinstance(obj, type):
+        return False
+    # An object whose `__getattr__` answers to any name is no array.
+    is_named = inspect.getattr_static(obj, "__cuda_array_interface__", None) is not None
+    return (is_named and hasattr(obj, "__cuda_array_interface__")) or _offers_cuda_dlpack(obj)
 
 
 def as_device_array(obj: Any) -> DeviceArray:
@@ -75,7 +78,7 @@ def _is_jax_array(obj: Any) -> bool:
 
 
 def _offers_cuda_dlpack(obj: Any) -> bool:
-    return hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in (
+    return hasattr(type(obj), "__dlpack_device__") and obj.__dlpack_device__()[0] in (
         dlpack.CUDA,
         dlpack.CUDA_MANAGED,
     )

@@ -76,7 +76,9 @@ class Flow:
                 if name not in live[at := pending.pop()]:
                     live[at].add(name)
                     earlier = self.predecessors[at]
-                    pending += [p for p in earlier if (self.lines[p].name, self.lines[p].arg) != ("STORE_FAST", name)]
+                    pending += [
+                        p for p in earlier if (self.lines[p].name, self.lines[p].arg) != ("STORE_FAST", name)
+                    ]
         return live
 
 
@@ -201,7 +203,13 @@ class Loop:
         asking, natively = Label(), Label()
         iterator = ("COPY", 1) if self.is_for else ("LOAD_CONST", None)
         written: Written = [iterator, ("LOAD_CONST", True), ("JUMP", asking)]
-        written += [("LABEL", again), iterator, ("LOAD_CONST", False), ("LABEL", asking), ("LOAD_CONST", self)]
+        written += [
+            ("LABEL", again),
+            iterator,
+            ("LOAD_CONST", False),
+            ("LABEL", asking),
+            ("LOAD_CONST", self),
+        ]
         written += [*through(operations.should_roll, 3), ("POP_JUMP_IF_FALSE", natively)]
         written += [*[("COPY", self.stacked)] * self.stacked, ("BUILD_TUPLE", self.stacked)]
         kinds = ((CellVar if name in self.code.co_cellvars else FreeVar)(name) for name in self.cells)
@@ -234,8 +242,17 @@ def _loading(names: Iterable[str], extra: int, depth: int = 0) -> Written:
     count = extra
     for name in names:
         unbound, done = Label(), Label()
-        load = Line("LOAD_FAST" if VERSION < (3, 12) else "LOAD_FAST_CHECK", name, Handler(unbound, depth + count))
-        written += [load, ("JUMP", done), ("LABEL", unbound), ("POP_TOP",), ("LOAD_CONST", UNBOUND), ("LABEL", done)]
+        load = Line(
+            "LOAD_FAST" if VERSION < (3, 12) else "LOAD_FAST_CHECK", name, Handler(unbound, depth + count)
+        )
+        written += [
+            load,
+            ("JUMP", done),
+            ("LABEL", unbound),
+            ("POP_TOP",),
+            ("LOAD_CONST", UNBOUND),
+            ("LABEL", done),
+        ]
         count += 1
     return [*written, ("BUILD_TUPLE", count)]
 

@@ -25,15 +25,7 @@ IS_KNOWN_VERSION = (3, 11) <= VERSION <= (3, 14) and sys.implementation.name == 
 Perform = Callable[[Callable[..., Any], Sequence[Any]], Any]  # an operation and its operands
 
 _AS_THEY_ARE = frozenset(
-    """
-    LABEL NOP NOT_TAKEN RESUME POP_TOP COPY SWAP LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT
-    LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST DELETE_FAST
-    LOAD_CLOSURE MAKE_CELL COPY_FREE_VARS MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST
-    BUILD_SLICE BUILD_CONST_KEY_MAP LIST_TO_TUPLE JUMP JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
-    POP_JUMP_IF_NOT_NONE FOR_ITER END_FOR POP_ITER RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND
-    END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT RERAISE RAISE_VARARGS CHECK_EXC_MATCH
-    MATCH_SEQUENCE MATCH_MAPPING INTRINSIC_LIST_TO_TUPLE INTRINSIC_STOPITERATION_ERROR
-    """.split()
+    ["LABEL", "NOP", "NOT_TAKEN", "RESUME", "POP_TOP", "COPY", "SWAP", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "LOAD_ASSERTION_ERROR", "LOAD_BUILD_CLASS", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_AND_CLEAR", "STORE_FAST", "DELETE_FAST", "LOAD_CLOSURE", "MAKE_CELL", "COPY_FREE_VARS", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE", "BUILD_CONST_KEY_MAP", "LIST_TO_TUPLE", "JUMP", "JUMP_BACKWARD_NO_INTERRUPT", "POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE", "FOR_ITER", "END_FOR", "POP_ITER", "RETURN_VALUE", "RETURN_CONST", "RETURN_GENERATOR", "YIELD_VALUE", "SEND", "END_SEND", "CLEANUP_THROW", "PUSH_EXC_INFO", "POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "CHECK_EXC_MATCH", "MATCH_SEQUENCE", "MATCH_MAPPING", "INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR"]
 )
 # The function, and how many operands it takes from the stack.
 _REPLACED: dict[str, tuple[Any, int]] = {
@@ -58,7 +50,13 @@ _PREPARED = {
 _BUILDERS = {"BUILD_MAP": ops.build_dict, "BUILD_SET": ops.build_set, "BUILD_STRING": ops.build_string}
 _OPERATOR_NAMES = {
     **{"AND": "and_", "OR": "or_", "FLOOR_DIVIDE": "floordiv", "TRUE_DIVIDE": "truediv", "POWER": "pow"},
-    **{"MATRIX_MULTIPLY": "matmul", "MULTIPLY": "mul", "REMAINDER": "mod", "SUBTRACT": "sub", "SUBSCR": "getitem"},
+    **{
+        "MATRIX_MULTIPLY": "matmul",
+        "MULTIPLY": "mul",
+        "REMAINDER": "mod",
+        "SUBTRACT": "sub",
+        "SUBSCR": "getitem",
+    },
 }
 _CONVERSIONS = {1: str, 2: repr, 3: ascii}
 _SUBSCRIPT = ("BINARY_SUBSCR",) if VERSION < (3, 14) else ("BINARY_OP", getattr(BinaryOp, "SUBSCR", None))
@@ -96,7 +94,9 @@ class Rewriter:
         """A copy that calls the hooks, or None if there can be none."""
         if (code := self.code(function.__code__)) is None:
             return None
-        copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+        copy = FunctionType(
+            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
         return copy
 
@@ -129,9 +129,13 @@ class Rewriter:
             elif name != "PRECALL":
                 new += line.beside(*self._replacement(name, line.arg, keywords))
                 keywords = ()
-        return assembled(header, new, code.co_stacksize + code.co_nlocals + len(code.co_cellvars + code.co_freevars) + 8)
+        return assembled(
+            header, new, code.co_stacksize + code.co_nlocals + len(code.co_cellvars + code.co_freevars) + 8
+        )
 
-    def _through(self, operation: Any, count: int, arrange: Any = None, *, with_globals: bool = False) -> Written:
+    def _through(
+        self, operation: Any, count: int, arrange: Any = None, *, with_globals: bool = False
+    ) -> Written:
         """`arrange` puts the operands in the function's order, from that on the stack."""
         hook = Hook(self._perform, operation, arrange, with_globals)
         return [("BUILD_TUPLE", count), ("LOAD_CONST", hook), ("SWAP", 2), _SUBSCRIPT]
@@ -157,7 +161,9 @@ class Rewriter:
                 return through(_binary_operator(BinaryOp(arg).name), 2)
             case "COMPARE_OP":
                 test, _, cast = arg.name.partition("_")
-                return through(getattr(operator, test.lower()), 2) + (through(operator.truth, 1) if cast else [])
+                return through(getattr(operator, test.lower()), 2) + (
+                    through(operator.truth, 1) if cast else []
+                )
             case "IS_OP":
                 return through(operator.is_not if arg else operator.is_, 2)
             case "CONTAINS_OP":
@@ -191,9 +197,15 @@ class Rewriter:
             case "DELETE_GLOBAL":
                 return [("LOAD_CONST", arg), *through(ops.delete_global, 1, with_globals=True), _DISCARD]
             case "LOAD_DEREF" | "DELETE_DEREF":
-                operands = [(LOAD_CELL, arg), ("LOAD_CONST", partial(_unbound, arg.name, type(arg) is CellVar))]
+                operands = [
+                    (LOAD_CELL, arg),
+                    ("LOAD_CONST", partial(_unbound, arg.name, type(arg) is CellVar)),
+                ]
                 is_load = name == "LOAD_DEREF"
-                return [*operands, *(through(ops.load_cell, 2) if is_load else [*through(ops.delete_cell, 2), _DISCARD])]
+                return [
+                    *operands,
+                    *(through(ops.load_cell, 2) if is_load else [*through(ops.delete_cell, 2), _DISCARD]),
+                ]
             case "STORE_DEREF":
                 return [(LOAD_CELL, arg), *self._replacement("STORE_ATTR", "cell_contents", ())]
             case "IMPORT_NAME":
@@ -203,7 +215,11 @@ class Rewriter:
             case "BEFORE_WITH":
                 return [*through(ops.enter, 1), ("UNPACK_SEQUENCE", 2)]
             case "LOAD_SPECIAL" if arg.name in ("ENTER", "EXIT"):
-                return [("LOAD_CONST", f"__{arg.name.lower()}__"), *through(ops.context_method, 2), *_AS_CALLABLE]
+                return [
+                    ("LOAD_CONST", f"__{arg.name.lower()}__"),
+                    *through(ops.context_method, 2),
+                    *_AS_CALLABLE,
+                ]
             case "WITH_EXCEPT_START" if VERSION >= (3, 14):  # which needs a true NULL beside `__exit__`
                 return [("PUSH_NULL",), ("SWAP", 5), _DISCARD, (name,)]
             case "LIST_APPEND":
@@ -216,7 +232,11 @@ class Rewriter:
                 return through(_CONVERSIONS[arg], 1)
             case "FORMAT_VALUE":
                 convert = through(_CONVERSIONS[arg & 3], 1) if arg & 3 else []
-                return [("SWAP", 2), *convert, ("SWAP", 2), *through(format, 2)] if arg & 4 else convert + through(format, 1)
+                return (
+                    [("SWAP", 2), *convert, ("SWAP", 2), *through(format, 2)]
+                    if arg & 4
+                    else convert + through(format, 1)
+                )
             case "GET_LEN":
                 return [("COPY", 1), *through(len, 1)]
             case "MATCH_KEYS":

@@ -21,7 +21,7 @@ _KNOWN = {"dtype", "shape", "ndim", "size", "itemsize", "nbytes", "device", "__c
 
 
 def has(array: Proxy, name: str) -> bool:
-    kind = array._kind()
+    kind = array._kind() or array._session.executor.deferrer
     return hasattr(array.__class__, name) or bool(kind and kind.has_attribute(name))
 
 
@@ -38,9 +38,15 @@ def load(gate: Gate, array: Proxy, name: str) -> Any:
         return (Flags if name == "flags" else Flat)(array)
     if callable(method := getattr(array.__class__, name, None)):
         return functools.partial(method, array)
+    if not method and gate.executor.deferrer:
+        if not gate.recorder.has_effects:
+            gate.session.unwind(f"it uses .{name}, which only Dask arrays have")
+        return gate.call_externally(getattr, (array, name), {}, only_holds=True)
     kind = None if method else array._kind()
     cuts_gradient = bool(kind and kind.cuts_gradient(name))
-    return gate.call_externally(getattr, (array, name), {}, only_holds=bool(kind), cuts_gradient=cuts_gradient)
+    return gate.call_externally(
+        getattr, (array, name), {}, only_holds=bool(kind), cuts_gradient=cuts_gradient
+    )
 
 
 def store(gate: Gate, array: Proxy, name: Any, value: Any) -> Any:
@@ -110,7 +116,11 @@ class Flags(_Part):
             self._really(setattr, name, value)
 
     def __getitem__(self, key: str) -> Any:
-        return getattr(self, key.lower()) if key[:1] in "CFW" and key.isupper() else self._really(operator.getitem, key)
+        return (
+            getattr(self, key.lower())
+            if key[:1] in "CFW" and key.isupper()
+            else self._really(operator.getitem, key)
+        )
 
     def __setitem__(self, key: str, value: Any) -> None:
         setattr(self, key.lower(), value)

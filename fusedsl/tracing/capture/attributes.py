@@ -11,7 +11,6 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from fusedsl.tracing import methods
-from fusedsl.tracing.session import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.operations import MISSING, class_attribute
 from fusedsl.tracing.capture import array_attributes
@@ -22,6 +21,7 @@ from fusedsl.tracing.capture.recipes import compiled_base
 from fusedsl.tracing.capture.values import C_METHODS, Inlined, is_builtin, is_fixed, is_plain_tuple
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, peek
 from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.session import untraced
 
 _TAKE_ANY_ATTRIBUTE = (object, ModuleType, SimpleNamespace, FunctionType, threading.local, list, *MAPPINGS)
 _FIELD = type(collections.namedtuple("Named", "field").field)  # type: ignore[attr-defined]
@@ -43,7 +43,11 @@ def _is_data_descriptor(member: Any) -> bool:
 def overrides(kind: type, name: str) -> bool:
     """Whether the class has a special method of this name that is not compiled into a base."""
     member = class_attribute(kind, name)
-    return not is_builtin(kind) and member is not MISSING and member is not class_attribute(compiled_base(kind), name)
+    return (
+        not is_builtin(kind)
+        and member is not MISSING
+        and member is not class_attribute(compiled_base(kind), name)
+    )
 
 
 def call_special(gate: Gate, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +93,11 @@ def load(gate: Gate, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
     if kind is super:
         instance, start = owner.__self__, owner.__self_class__
         member = gate.member(start, name, owner.__thisclass__)
-        return getattr(owner, name) if member is MISSING else bound(gate, member, None if instance is start else instance, start)
+        return (
+            getattr(owner, name)
+            if member is MISSING
+            else bound(gate, member, None if instance is start else instance, start)
+        )
     if is_fixed(owner):
         return getattr(owner, name)
     try:
@@ -106,7 +114,11 @@ def _of_number(number: SymbolicNumber, name: str) -> Any:
     attribute = getattr(peek(number), name)
     if callable(attribute) and name != "__class__":
         return functools.partial(methods.call_method, number, name)
-    return compute(getattr, number, name) if name in ("real", "imag", "T", "start", "stop", "step") else attribute
+    return (
+        compute(getattr, number, name)
+        if name in ("real", "imag", "T", "start", "stop", "step")
+        else attribute
+    )
 
 
 @handles(object.__getattribute__)
@@ -123,7 +135,11 @@ def _looked_up(gate: Gate, owner: Any, name: str, /) -> Any:
         return stored
     is_hooked = overrides(kind, "__getattribute__") or overrides(kind, "__getattr__")
     plainly = compiled_base(kind).__getattribute__ if is_hooked else getattr
-    if isinstance(owner, type) and _runs_python(own := class_attribute(owner, name)) and type(own) is not property:
+    if (
+        isinstance(owner, type)
+        and _runs_python(own := class_attribute(owner, name))
+        and type(own) is not property
+    ):
         return bound(gate, gate.member(owner, name), None, owner)
     if _runs_python(member):
         is_hidden = kind.__dictoffset__ and not _is_data_descriptor(member) and not isinstance(owner, type)
@@ -195,7 +211,11 @@ def _change_plainly(function: Any, gate: Gate, owner: Any, name: Any, /, *value:
 def _cannot_fail(kind: type, member: Any) -> bool:
     if kind is CellType or (type(member) is MemberDescriptorType and not is_builtin(member.__objclass__)):
         return not is_plain_tuple(kind)
-    return bool(kind.__dictoffset__) and compiled_base(kind) in _TAKE_ANY_ATTRIBUTE and not _is_data_descriptor(member)
+    return (
+        bool(kind.__dictoffset__)
+        and compiled_base(kind) in _TAKE_ANY_ATTRIBUTE
+        and not _is_data_descriptor(member)
+    )
 
 
 # Globals, cells and imports

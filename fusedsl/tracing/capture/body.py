@@ -49,7 +49,11 @@ def body_of(function: Callable[..., Any], count: int, keywords: Sequence[str]) -
         inner = inner.func if is_partial else inner.__func__  # type: ignore[union-attr]
     code = getattr(inspect.unwrap(inner), "__code__", None)
     names = code.co_varnames[skipped : code.co_argcount] if code else ()
-    return Body(function, [*(names[at] if at < len(names) else f"arg{at}" for at in range(count)), *keywords], keywords)
+    return Body(
+        function,
+        [*(names[at] if at < len(names) else f"arg{at}" for at in range(count)), *keywords],
+        keywords,
+    )
 
 
 def joined(args: Any, kwargs: Any) -> Gate | None:
@@ -88,7 +92,11 @@ def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Exe
 def _run(body: Body, gate: Gate) -> Any:
     session, objects, around = gate.session, gate.objects, body.surroundings
     if around:
-        session.devices, session.kinds, gate.is_in_handler = set(around.devices), dict(around.kinds), around.is_handled
+        session.devices, session.kinds, gate.is_in_handler = (
+            set(around.devices),
+            dict(around.kinds),
+            around.is_handled,
+        )
     values = [
         objects.admit(given(at), label, is_symbolic=at in body.varying, is_argument=not around)
         for at, label in enumerate(body.labels)
@@ -116,8 +124,12 @@ def _finished(gate: Gate, result: Any, form: Form) -> Any:
         stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
         result = session.tape.concluded(result, stored)
         arrays = [*session.written, *(each._storage for each in gate.leaves(result) if is_proxy(each))]
-        is_alone = not (recorder.has_effects or gate.journal.stores or any(each.is_captured for each in arrays))
-        gate.executor.effort.is_self_contained = is_alone and all(is_stand_in(x) or is_fixed(x) for x in gate.leaves(result))
+        is_alone = not (
+            recorder.has_effects or gate.journal.stores or any(each.is_captured for each in arrays)
+        )
+        gate.executor.effort.is_self_contained = is_alone and all(
+            is_stand_in(x) or is_fixed(x) for x in gate.leaves(result)
+        )
         gate.settle([result], is_last=True)
     if not gate.executor.keeps_effects:
         return None

@@ -35,10 +35,7 @@ from fusedsl.tracing.numbers import force
 Thunk = Callable[[], Any]
 _SEE_THE_FRAME = tuple(map(id, (locals, globals, eval, exec, breakpoint, sys._getframe)))
 # These write to no array that they are not given, so kernels may wait past them.
-_ISOLATED = """
-    _random _struct _thread datetime decimal fractions json logging numpy.random os posix random re time warnings
-    _warnings _contextvars
-""".split()
+_ISOLATED = ["_random", "_struct", "_thread", "datetime", "decimal", "fractions", "json", "logging", "numpy.random", "os", "posix", "random", "re", "time", "warnings", "_warnings", "_contextvars"]
 
 
 def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
@@ -46,7 +43,9 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
         args = tuple(gate.call(ops.as_iterable, args))
     if not gate.session.is_open:
         return gate.plainly(callee, args, kwargs)
-    if id(callee) in _SEE_THE_FRAME or (callee in (vars, dir) and not args if type(callee) is type(dir) else False):
+    if id(callee) in _SEE_THE_FRAME or (
+        callee in (vars, dir) and not args if type(callee) is type(dir) else False
+    ):
         gate.detach(f"it calls {callee.__name__}", (args, kwargs))
         return gate.plainly(callee, args, kwargs)
     if id(callee) in HANDLERS:
@@ -55,7 +54,9 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
     if callee is super:
         return partial(super, *args)
     if kind is MethodType:
-        parts = (load(gate, callee, name) if entry else getattr(callee, name) for name in ("__func__", "__self__"))
+        parts = (
+            load(gate, callee, name) if entry else getattr(callee, name) for name in ("__func__", "__self__")
+        )
         return prepare(gate, next(parts), (*parts, *args), kwargs)
     if kind is functools.partial:
         first, named = (gate.opened(load(gate, callee, name)) for name in ("args", "keywords"))
@@ -73,7 +74,9 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
     if kind is FunctionType and is_traced(module) and (rewritten := REWRITER.function(callee)):
         return _entered(gate, callee, rewritten, args, kwargs)
     if issubclass(kind, enum.EnumType) and len(args) == 1 and not kwargs and pure.is_data(gate, args):
-        return lambda: gate.read(gate.objects.constant(callee, callee.__name__), "()", operator.call, gate.operand(args[0]))
+        return lambda: gate.read(
+            gate.objects.constant(callee, callee.__name__), "()", operator.call, gate.operand(args[0])
+        )
     if overrides(kind, "__call__") and is_traced(module_of(ops.class_attribute(kind, "__call__"))):
         return partial(call_special, gate, callee, "__call__", *args, **kwargs)
     if issubclass(kind, type) and _can_construct(callee):
@@ -88,9 +91,15 @@ def _unbound(gate: Gate, method: Any) -> tuple[Any, Any] | None:
     """A compiled method as its class has it, and its instance."""
     entry, name = gate.objects.find(method), method.__name__
     for base in type(method.__self__).__mro__:
-        if is_builtin(base) and is_constant(function := vars(base).get(name)) and not isinstance(function, BOUND_C_METHODS):
+        if (
+            is_builtin(base)
+            and is_constant(function := vars(base).get(name))
+            and not isinstance(function, BOUND_C_METHODS)
+        ):
             if entry:
-                gate.recorder.guard_value(gate.recorder.read(getattr, entry.operand, "__name__"), f"{entry.label} changed")
+                gate.recorder.guard_value(
+                    gate.recorder.read(getattr, entry.operand, "__name__"), f"{entry.label} changed"
+                )
             return function, gate.read(entry, ".__self__", getattr, "__self__") if entry else method.__self__
     return None
 
@@ -99,7 +108,9 @@ def _is_isolated(gate: Gate, module: str, args: Any, kwargs: Any) -> bool:
     if not any(f"{module}.".startswith(f"{name}.") for name in _ISOLATED):
         return False
     operands = gate.leaves((args, kwargs))
-    return all(is_stand_in(each) or is_fixed(each) or module_of(type(each)).startswith(module) for each in operands)
+    return all(
+        is_stand_in(each) or is_fixed(each) or module_of(type(each)).startswith(module) for each in operands
+    )
 
 
 def _entered(gate: Gate, function: FunctionType, rewritten: FunctionType, args: Any, kwargs: Any) -> Thunk:
@@ -114,7 +125,10 @@ def _entered(gate: Gate, function: FunctionType, rewritten: FunctionType, args: 
         if is_fixed_function:
             objects.constant(cell, name)
         else:
-            objects.admit(recorder.read(operator.getitem, recorder.read(getattr, entry.operand, "__closure__"), at), name)
+            objects.admit(
+                recorder.read(operator.getitem, recorder.read(getattr, entry.operand, "__closure__"), at),
+                name,
+            )
     if len(args) < code.co_argcount:
         rewritten.__defaults__ = gate.opened(load(gate, function, "__defaults__"))
     if code.co_kwonlyargcount:
@@ -139,7 +153,9 @@ def _construct(gate: Gate, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     return instance
 
 
-_EXCEPTIONS = [each for each in vars(builtins).values() if isinstance(each, type) and issubclass(each, BaseException)]
+_EXCEPTIONS = [
+    each for each in vars(builtins).values() if isinstance(each, type) and issubclass(each, BaseException)
+]
 
 
 @handles_each(*(base.__new__ for base in (*MUTABLE_BASES, *_EXCEPTIONS)))
@@ -156,7 +172,11 @@ def _initialise(init: Any, gate: Gate, instance: Any, /, *args: Any, **kwargs: A
 @handles_each(*_EXCEPTIONS, object, partial, MethodType, staticmethod, classmethod, property, slice)
 def _holder(kind: Any, gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
     """It does nothing with its arguments but keep them."""
-    return UNKNOWN if kind is partial and args and gate.objects.find(args[0]) and type(args[0]) is partial else kind(*args, **kwargs)
+    return (
+        UNKNOWN
+        if kind is partial and args and gate.objects.find(args[0]) and type(args[0]) is partial
+        else kind(*args, **kwargs)
+    )
 
 
 @handles(operator.call)
@@ -177,14 +197,18 @@ def _print(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles(warnings.warn)
-def _warn(gate: Gate, message: Any, category: Any = None, stacklevel: Any = 1, *args: Any, **kwargs: Any) -> Any:
+def _warn(
+    gate: Gate, message: Any, category: Any = None, stacklevel: Any = 1, *args: Any, **kwargs: Any
+) -> Any:
     """A replay has none of the body's frames, so the one that is meant is found now."""
     frames = gate.users_frames()
     level = max(force(stacklevel), 1)
     if isinstance(message, Warning) and not gate.objects.find(message):
         message = gate.call_externally(type(message), message.args, {}, is_isolated=True)
     if level <= len(frames):
-        return gate.call_externally(warnings.warn, (message, category), {}, is_isolated=True, frame=frames[level - 1])
+        return gate.call_externally(
+            warnings.warn, (message, category), {}, is_isolated=True, frame=frames[level - 1]
+        )
     return gate.call_externally(_warn_caller, (message, category, level - len(frames)), {}, is_isolated=True)
 
 

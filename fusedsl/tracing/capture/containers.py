@@ -58,7 +58,9 @@ def _key_operand(gate: Gate, key: Any) -> Any:
         key = gate.as_number(key)
     leaves = gate.leaves(key) if type(key) is tuple else [key]
     for leaf in leaves:
-        is_identity = gate.objects.find(leaf) and (type(leaf).__hash__ is object.__hash__ or isinstance(leaf, enum.Enum))
+        is_identity = gate.objects.find(leaf) and (
+            type(leaf).__hash__ is object.__hash__ or isinstance(leaf, enum.Enum)
+        )
         if is_proxy(leaf) or not (type(leaf) is SymbolicNumber or is_fixed(leaf) or is_identity):
             return MISSING
     return gate.recipes.operand(key, Form.BARE)
@@ -81,7 +83,11 @@ def _by_class(name: str, function: Any) -> Any:
         if is_proxy(owner):
             return function(owner, *args)
         if kind is SymbolicNumber or (is_fixed(owner) and kind not in _CONTAINERS):
-            return numpy_calls.subscripted(gate, owner, *args) if numpy_calls.takes_slices(owner) else evaluated(gate, function, (owner, *args), {})
+            return (
+                numpy_calls.subscripted(gate, owner, *args)
+                if numpy_calls.takes_slices(owner)
+                else evaluated(gate, function, (owner, *args), {})
+            )
         if overrides(kind, name):
             return call_special(gate, owner, name, *args)
         base = compiled_base(kind)
@@ -104,7 +110,11 @@ def _len(gate: Gate, sized: Any, /) -> Any:
         return length(sized)
     if type(sized) is SymbolicNumber or is_fixed(sized):
         return compute(len, sized)
-    return call_special(gate, sized, "__len__") if overrides(type(sized), "__len__") else _stored_length(gate, sized)
+    return (
+        call_special(gate, sized, "__len__")
+        if overrides(type(sized), "__len__")
+        else _stored_length(gate, sized)
+    )
 
 
 @handles(*_methods("__len__", *_CONTAINERS))
@@ -115,7 +125,9 @@ def _stored_length(gate: Gate, sized: Any, /) -> Any:
     if not gate.is_shut(sized) or (entry := gate.objects.find(sized)) is None:
         return base.__len__(sized)
     gate.journal.before_reading_all(entry)
-    return gate.objects.admit(gate.recorder.read(len if base is type(sized) else base.__len__, entry.operand), f"len({entry.label})")
+    return gate.objects.admit(
+        gate.recorder.read(len if base is type(sized) else base.__len__, entry.operand), f"len({entry.label})"
+    )
 
 
 @handles_each(*_methods("__getitem__", *SEQUENCES, collections.deque, bytearray))
@@ -127,7 +139,9 @@ def _item_at(method: Any, gate: Gate, items: Any, key: Any, /) -> Any:
         return method(gate.opened(items), map_leaves(force, key))
     if type(key) is SymbolicNumber and entry is None and is_fixed(items):
         return compute(operator.getitem, items, key)
-    if not gate.is_shut(items) and (entry is None or type(key) is not SymbolicNumber or not all(map(is_number, items))):
+    if not gate.is_shut(items) and (
+        entry is None or type(key) is not SymbolicNumber or not all(map(is_number, items))
+    ):
         return method(items, force(key))
     return _item(method, gate, items, key)
 
@@ -174,7 +188,9 @@ def _has_item(gate: Gate, items: Any, item: Any, /) -> Any:
 @handles(dict.get, MappingProxyType.get)
 def _get(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> Any:
     base: Any = compiled_base(type(mapping))
-    return gate.call(base.__getitem__, mapping, key) if gate.call(base.__contains__, mapping, key) else default
+    return (
+        gate.call(base.__getitem__, mapping, key) if gate.call(base.__contains__, mapping, key) else default
+    )
 
 
 @handles(*_methods("setdefault", *MAPPINGS))
@@ -196,7 +212,9 @@ def _set_item(method: Any, gate: Gate, container: Any, key: Any, value: Any, /) 
     if is_list and _stored(gate, entry, key) is MISSING:
         gate.recorder.read(list.__getitem__, entry.operand, operand)  # which raises if the store would
     is_named = is_builtin(type(container)) and is_fixed(key) and not (is_list and key < 0)
-    return gate.journal.add(Store(method, entry, (key, value)), key if is_named else WHOLE, resizes=not is_list)
+    return gate.journal.add(
+        Store(method, entry, (key, value)), key if is_named else WHOLE, resizes=not is_list
+    )
 
 
 @handles_each(list.append, collections.deque.append)
@@ -219,7 +237,9 @@ def _extend(gate: Gate, items: Any, more: Any, /) -> Any:
 def _update(gate: Gate, mapping: Any, other: Any = (), /, **named: Any) -> Any:
     if is_long(gate, other):
         return UNKNOWN
-    pairs = _as_mapping(gate, other).items() if gate.call(hasattr, other, "keys") else as_iterable(gate, other)
+    pairs = (
+        _as_mapping(gate, other).items() if gate.call(hasattr, other, "keys") else as_iterable(gate, other)
+    )
     for key, value in (*(as_iterable(gate, pair) for pair in pairs), *named.items()):
         gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, value)  # type: ignore[attr-defined]
     return None
@@ -235,29 +255,50 @@ def _as_mapping(gate: Gate, mapping: Any, /) -> Any:
     return {as_key(gate, key): gate.call(operator.getitem, mapping, key) for key in keys}
 
 
-@handles_each(*_methods("pop popitem insert clear reverse copy __delitem__ add discard remove move_to_end", list, set, *MAPPINGS))
+@handles_each(
+    *_methods(
+        "pop popitem insert clear reverse copy __delitem__ add discard remove move_to_end",
+        list,
+        set,
+        *MAPPINGS,
+    )
+)
 def _rearrange(method: Any, gate: Gate, container: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ == "copy" and type(container) in (list, set, dict) and not is_long(gate, container):
         container = gate.opened(container)
     if gate.is_shut(container) or (method is list.remove and not is_data(gate, (container, args))):
         return gate.call_externally(method, (container, *args), kwargs, is_isolated=True, only_holds=True)
-    first = [map_leaves(force, _index(gate, key)) if isinstance(container, list) and method is not list.remove else as_key(gate, key) for key in args[:1]]
+    first = [
+        map_leaves(force, _index(gate, key))
+        if isinstance(container, list) and method is not list.remove
+        else as_key(gate, key)
+        for key in args[:1]
+    ]
     return method(container, *first, *args[1:], **kwargs)
 
 
-@handles_each(*_methods("index count", *SEQUENCES), *_methods("union intersection difference issubset issuperset isdisjoint", *SETS))
+@handles_each(
+    *_methods("index count", *SEQUENCES),
+    *_methods("union intersection difference issubset issuperset isdisjoint", *SETS),
+)
 def _ask(method: Any, gate: Gate, /, *args: Any) -> Any:
     return evaluated(gate, method, args, {})
 
 
 @handles(list.sort)
 def _sort(gate: Gate, items: Any, /, **kwargs: Any) -> Any:
-    return UNKNOWN if gate.is_shut(items) else list.__setitem__(items, slice(None), gate.call(sorted, items, **kwargs))
+    return (
+        UNKNOWN
+        if gate.is_shut(items)
+        else list.__setitem__(items, slice(None), gate.call(sorted, items, **kwargs))
+    )
 
 
 @handles(set.update)
 def _add_all(gate: Gate, members: Any, /, *others: Any) -> Any:
-    return UNKNOWN if gate.is_shut(members) else set.update(members, *(gate.call(set, each) for each in others))
+    return (
+        UNKNOWN if gate.is_shut(members) else set.update(members, *(gate.call(set, each) for each in others))
+    )
 
 
 # Making them

@@ -52,7 +52,11 @@ def _peers(module: ModuleType, host_name: str) -> dict[int, Any]:
     return {
         id(own): peer
         for own, peer in pairs
-        if own is not peer and callable(peer) and not isinstance(peer, type) and (is_fixed(peer) or rule_for(peer)) and not is_impure(peer)
+        if own is not peer
+        and callable(peer)
+        and not isinstance(peer, type)
+        and (is_fixed(peer) or rule_for(peer))
+        and not is_impure(peer)
     }
 
 
@@ -64,7 +68,9 @@ def _on_gpu(gate: Gate, peer: Callable[..., Any], args: Any, kwargs: Any) -> Any
             return leaf
         if term.node.device:  # the user asks for this upload
             gate.settle([leaf])
-            return gate.objects.admit(gate.recorder.build(backend_for(_device(gate)).upload, gate.recipes.array(leaf)), "upload")
+            return gate.objects.admit(
+                gate.recorder.build(backend_for(_device(gate)).upload, gate.recipes.array(leaf)), "upload"
+            )
         return fresh(term.placed(_device(gate)), leaf._order)
 
     stays = any(is_proxy(leaf) and read(leaf).node.device not in (None, "cpu") for leaf in gate.leaves(args))

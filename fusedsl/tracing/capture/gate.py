@@ -19,16 +19,22 @@ from fusedsl.support.folders import PACKAGE
 from fusedsl.support.trees import assemble, children, is_container, map_leaves, same_items
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import constant_array
-from fusedsl.tracing.session import untraced
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.rewriter import Rewriter
 from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.capture.outside import Outside
-from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_impure, is_plain_tuple, is_stand_in
+from fusedsl.tracing.capture.values import (
+    MAX_ITEMS,
+    is_builtin,
+    is_fixed,
+    is_impure,
+    is_plain_tuple,
+    is_stand_in,
+)
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
-from fusedsl.tracing.session import Session, active
+from fusedsl.tracing.session import Session, active, untraced
 
 Handler = Callable[..., Any]  # takes the gate, and then the arguments of the function that it stands for
 H = TypeVar("H", bound=Handler)
@@ -100,7 +106,11 @@ class Gate(Outside):
     def settled(self, value: Any) -> Any:
         if type(value) in (tuple, slice):
             return map_leaves(lambda x: self.settled(x) if is_stand_in(x) else x, value)
-        return self.settler(value) if self.settler and (is_stand_in(value) or self.objects.find(value)) else value
+        return (
+            self.settler(value)
+            if self.settler and (is_stand_in(value) or self.objects.find(value))
+            else value
+        )
 
     def outgrow(self, reason: str, values: Sequence[Any] = ()) -> None:
         """Device arrays have to stay on their device, so their trace goes on, but is not kept."""
@@ -130,7 +140,9 @@ class Gate(Outside):
     def read(self, entry: Entry, step: str, function: Any, *operands: Any, is_symbolic: bool = False) -> Any:
         """`function(that object, *operands)`, which changes nothing. `step` is how code would write it."""
         register = self.recorder.read(function, entry.operand, *operands)
-        return self.objects.admit(register, entry.label + step, is_symbolic=is_symbolic, is_argument=entry.is_argument)
+        return self.objects.admit(
+            register, entry.label + step, is_symbolic=is_symbolic, is_argument=entry.is_argument
+        )
 
     def operand(self, value: Any) -> Any:
         """For a number, a fixed value or an outside object."""
@@ -152,7 +164,10 @@ class Gate(Outside):
                 items = self.call(ops.iterator, value)
                 value = kind(items if kind in SEQUENCES else (self.call(ops.as_key, item) for item in items))
             elif kind in MAPPINGS:
-                value = {self.call(ops.as_key, key): self.call(operator.getitem, value, key) for key in self.call(ops.iterator, value)}
+                value = {
+                    self.call(ops.as_key, key): self.call(operator.getitem, value, key)
+                    for key in self.call(ops.iterator, value)
+                }
             elif wholly and most == math.inf and dataclasses.is_dataclass(kind):
                 names: Any = children(value)[0]
                 value = assemble(kind, names, [self.call(getattr, value, name) for name in names])
@@ -186,7 +201,9 @@ class Gate(Outside):
 
     def adopted(self, result: Any) -> Any:
         """With proxies for the arrays that NumPy made of constants."""
-        return map_leaves(lambda x: constant_array(x) if type(x) is np.ndarray and is_traceable(x) else x, result)
+        return map_leaves(
+            lambda x: constant_array(x) if type(x) is np.ndarray and is_traceable(x) else x, result
+        )
 
     def as_operands(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if all(map(is_stand_in, args)) and not kwargs:
@@ -201,7 +218,12 @@ class Gate(Outside):
             return {name: self._as_operand(item) for name, item in value.items()}
         if self.is_shut(value) and (entry := self.objects.find(value)):
             self.journal.before_reading_all(entry, values=True)
-            if len(real := self.objects.real(value)) > MAX_ITEMS and type(real[0]) in (int, float, complex, bool):
+            if len(real := self.objects.real(value)) > MAX_ITEMS and type(real[0]) in (
+                int,
+                float,
+                complex,
+                bool,
+            ):
                 array = self.objects.admit(self.recorder.read(np.array, entry.operand), entry.label)
                 return array if is_proxy(array) else value
             value = self.opened(value)
@@ -219,4 +241,8 @@ class Gate(Outside):
     def is_pure(self, function: Any, operands: Sequence[Any]) -> bool:
         """Whether one of NumPy's functions runs no code of the user's, and reads nothing but these."""
         is_python = isinstance(function, np.ufunc) and function.__name__.endswith("(vectorized)")
-        return not is_python and not is_impure(function) and all(is_stand_in(each) or is_fixed(each) for each in operands)
+        return (
+            not is_python
+            and not is_impure(function)
+            and all(is_stand_in(each) or is_fixed(each) for each in operands)
+        )

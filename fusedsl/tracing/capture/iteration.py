@@ -57,7 +57,11 @@ class Indexed(Pulled):
         if type(items) is SymbolicNumber and _has_fixed_steps(symbolic(items)):
             items = peek(items)
         is_subclass = not is_builtin(type(items)) and isinstance(items, SEQUENCES)
-        return gate.call(compiled_base(type(items)).__getitem__ if is_subclass else operator.getitem, items, self.position - 1)
+        return gate.call(
+            compiled_base(type(items)).__getitem__ if is_subclass else operator.getitem,
+            items,
+            self.position - 1,
+        )
 
     def recipe(self) -> tuple[Any, ...]:
         return _resumed, self.source, self.position
@@ -65,7 +69,11 @@ class Indexed(Pulled):
 
 def _has_fixed_steps(expr: Any) -> bool:
     """Whether it is a range of which only the end varies."""
-    return type(expr) is Expr and expr.op is range and Expr not in map(type, expr.args[::2] if expr.args[1:] else ())
+    return (
+        type(expr) is Expr
+        and expr.op is range
+        and Expr not in map(type, expr.args[::2] if expr.args[1:] else ())
+    )
 
 
 def _resumed(items: Any, position: int) -> Iterator[Any]:
@@ -141,20 +149,32 @@ def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
     if is_proxy(items):
         if items.ndim:
             return Indexed(gate, items)
-        raise TypeError(f"'numpy.{items.dtype}' object is not iterable" if items._is_scalar else "iteration over a 0-d array")
+        raise TypeError(
+            f"'numpy.{items.dtype}' object is not iterable"
+            if items._is_scalar
+            else "iteration over a 0-d array"
+        )
     if kind is SymbolicNumber or (is_fixed(items) and kind not in SETS):
         iter(peek(items))
         return Indexed(gate, items)
-    if not is_outside and (isinstance(items, Pulled | View) or (is_builtin(kind) and hasattr(kind, "__next__"))):
+    if not is_outside and (
+        isinstance(items, Pulled | View) or (is_builtin(kind) and hasattr(kind, "__next__"))
+    ):
         return iter(items)
     if overrides(kind, "__iter__"):
         made = call_special(gate, items, "__iter__")
         return Pulled(gate, made) if gate.is_shut(made) or overrides(type(made), "__next__") else made
     if issubclass(kind, (*SEQUENCES, *SETS, dict)):
         return _of_container(gate, items)
-    if gate.member(kind, "__iter__") is MISSING and overrides(kind, "__getitem__") and not isinstance(items, Remade):
+    if (
+        gate.member(kind, "__iter__") is MISSING
+        and overrides(kind, "__getitem__")
+        and not isinstance(items, Remade)
+    ):
         return gate.call(polyfills.by_index, items)
-    return Pulled(gate, gate.call_externally(iter, (items,), {}, is_isolated=is_builtin(kind), only_holds=True))
+    return Pulled(
+        gate, gate.call_externally(iter, (items,), {}, is_isolated=is_builtin(kind), only_holds=True)
+    )
 
 
 @handles(*{kind.__iter__ for kind in (*SEQUENCES, *SETS, *MAPPINGS)})
@@ -186,7 +206,9 @@ def _resume(method: Any, gate: Gate, generator: Any, /, *args: Any) -> Any:
     return UNKNOWN if gate.is_shut(generator) else method(generator, *args)
 
 
-@handles_each(zip, itertools.chain, itertools.zip_longest, itertools.product, itertools.pairwise, itertools.cycle)
+@handles_each(
+    zip, itertools.chain, itertools.zip_longest, itertools.product, itertools.pairwise, itertools.cycle
+)
 def _combined(kind: Any, gate: Gate, /, *iterables: Any, **kwargs: Any) -> Any:
     """Of these, only `zip` can be remade, and so be the iterator of a loop that is not unrolled."""
     if kind is not zip and any(is_long(gate, each, most=16) for each in iterables):
@@ -223,13 +245,17 @@ def is_long(gate: Gate, items: Any, most: int = MAX_ITEMS) -> bool:
     """Whether compiled code had better go through it than a trace. This is no guard: both are right."""
     if is_proxy(items):
         return gate.recorder.choose(lambda: bool(items.ndim) and peek(items.shape[0]) > most)
-    is_sized = type(peek(items)) is range or (type(items) in (*SEQUENCES, *SETS, *MAPPINGS) and gate.is_shut(items))
+    is_sized = type(peek(items)) is range or (
+        type(items) in (*SEQUENCES, *SETS, *MAPPINGS) and gate.is_shut(items)
+    )
     return is_sized and gate.recorder.choose(lambda: len(gate.objects.real(peek(items))) > most)
 
 
 def _consumer(polyfill: Any) -> Any:
     def handler(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
-        return UNKNOWN if any(is_long(gate, each) for each in args[:2]) else gate.call(polyfill, *args, **kwargs)
+        return (
+            UNKNOWN if any(is_long(gate, each) for each in args[:2]) else gate.call(polyfill, *args, **kwargs)
+        )
 
     return handler
 
@@ -246,12 +272,17 @@ def _extreme(function: Any, gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
         return UNKNOWN
     items = tuple(as_iterable(gate, args[0])) if len(args) == 1 else args
     if not kwargs and not any(map(gate.session.tape.varies, items)):
-        items = tuple(gate.as_number(each) if is_proxy(each) and each._is_scalar and each.device == "cpu" else each for each in items)
+        items = tuple(
+            gate.as_number(each) if is_proxy(each) and each._is_scalar and each.device == "cpu" else each
+            for each in items
+        )
         if len(items) > 1 and all(type(each) is SymbolicNumber or is_fixed(each) for each in items):
             return compute(function, *items)
     if substitute := not kwargs and gate.session.tape.substitute(function, items):
         return substitute(*items)
-    return gate.call(polyfills.extreme, operator.lt if function is min else operator.gt, function.__name__, items, **kwargs)
+    return gate.call(
+        polyfills.extreme, operator.lt if function is min else operator.gt, function.__name__, items, **kwargs
+    )
 
 
 @handles(sorted)

@@ -40,7 +40,9 @@ class Journal:
         taken = [store for store in self.stores if is_carried_out(store)]
         self.stores, self._containers = [], {}
         targets = {store.target for store in taken}
-        kept = ((key, {t: v for t, v in found.items() if t not in targets}) for key, found in self._values.items())
+        kept = (
+            (key, {t: v for t, v in found.items() if t not in targets}) for key, found in self._values.items()
+        )
         self._values = {key: found for key, found in kept if found}
         return taken
 
@@ -79,5 +81,7 @@ def _may_show(reader: Any, written: Any) -> bool:
 
 
 def _is_dict_of(names: Any, instance: Any) -> bool:
-    has_dict = issubclass(type(names), dict) and type(instance).__dictoffset__ and not isinstance(instance, type)
+    has_dict = (
+        issubclass(type(names), dict) and type(instance).__dictoffset__ and not isinstance(instance, type)
+    )
     return bool(has_dict) and object.__getattribute__(instance, "__dict__") is names

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from fusedsl.support.trees import map_leaves
-from fusedsl.tracing.capture.objects import can_be_symbolic
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.gate import Gate, handles
 from fusedsl.tracing.capture.iteration import remaining
+from fusedsl.tracing.capture.objects import can_be_symbolic
 from fusedsl.tracing.capture.values import MAX_ITEMS
 from fusedsl.tracing.numbers import SymbolicNumber, force, peek, varies
 from fusedsl.tracing.proxy import is_proxy
@@ -42,7 +42,10 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
     if session.tape or session.executor.deferrer or not all(map(is_proxy, gate.recipes.reached([iterator]))):
         return False
     count, items = remaining(iterator) or (None, None)
-    has_breaks, is_large = recorder.effect_count > start.effects, session.op_count - start.ops > MAX_UNROLLED_OPS
+    has_breaks, is_large = (
+        recorder.effect_count > start.effects,
+        session.op_count - start.ops > MAX_UNROLLED_OPS,
+    )
 
     def decide() -> bool:
         if count is None:
@@ -52,8 +55,10 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
         if not is_proxy(items) and type(peek(items)) is not range:  # such as layers, each of its own shape
             return bool(peek(count) > MAX_ITEMS)
         if not is_first:
-            return is_large and peek(count) > 1 or has_breaks and peek(count) > ALWAYS_UNROLLED
-        has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(loop, peek(count)) != peek(count)
+            return (is_large and peek(count) > 1) or (has_breaks and peek(count) > ALWAYS_UNROLLED)
+        has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(
+            loop, peek(count)
+        ) != peek(count)
         most = ALWAYS_UNROLLED if has_changed else MAX_UNROLLED_IF_GIVEN if varies(count) else MAX_UNROLLED
         return bool(peek(count) > most)
 
@@ -61,7 +66,9 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
 
 
 @handles(ops.roll)
-def _roll(gate: Gate, names: dict[str, Any], stack: tuple[Any, ...], cells: Any, values: Any, loop: Loop) -> Any:
+def _roll(
+    gate: Gate, names: dict[str, Any], stack: tuple[Any, ...], cells: Any, values: Any, loop: Loop
+) -> Any:
     session = gate.session
     if not session.executor.keeps_effects:
         return _one_turn(gate, loop.turn(names, cells), stack, values, loop)
@@ -86,7 +93,9 @@ def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: 
     gate.settle([])
     carried = map_leaves(partial(_as_varying, gate), (*items, *values[: len(loop.carried)]), gate.is_shut)
     with session.executor.listing_loop(loop, count and peek(count[0]), gate.effort):  # type: ignore[attr-defined]
-        exit_taken, state = gate.call(turn, *stack[: len(stack) - len(items)], *carried, *values[len(loop.carried) :])
+        exit_taken, state = gate.call(
+            turn, *stack[: len(stack) - len(items)], *carried, *values[len(loop.carried) :]
+        )
         gate.settle([])
     if exit_taken != AGAIN or loop.is_for:
         return exit_taken, state

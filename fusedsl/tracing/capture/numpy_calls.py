@@ -12,7 +12,6 @@ import numpy as np
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import methods
-from fusedsl.tracing.session import untraced
 from fusedsl.tracing.capture.gate import SEQUENCES, UNKNOWN, Gate, handles
 from fusedsl.tracing.capture.pure import is_data
 from fusedsl.tracing.capture.recipes import Remade
@@ -21,20 +20,15 @@ from fusedsl.tracing.numbers import compute, force, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import rule_for
 from fusedsl.tracing.rules.special import name_in_scipy
+from fusedsl.tracing.session import untraced
 
 # With no array among their arguments, these still make theirs in a kernel.
 _CREATORS = {
     id(getattr(np, name))
-    for name in """
-        zeros ones empty full arange linspace eye identity tri indices
-        array asarray asanyarray ascontiguousarray asfortranarray
-    """.split()
+    for name in ["zeros", "ones", "empty", "full", "arange", "linspace", "eye", "identity", "tri", "indices", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"]
 }
 # Given a list of arrays, these stack it.
-_STACKERS = """
-    sum prod mean min max amin amax var std any all argmin argmax ptp average median cumsum transpose
-    nansum nanmean nanmin nanmax nanstd norm reduce
-""".split()
+_STACKERS = ["sum", "prod", "mean", "min", "max", "amin", "amax", "var", "std", "any", "all", "argmin", "argmax", "ptp", "average", "median", "cumsum", "transpose", "nansum", "nanmean", "nanmin", "nanmax", "nanstd", "norm", "reduce"]
 
 
 def prepare(gate: Gate, callee: Any, module: str, args: Any, kwargs: Any) -> Callable[[], Any] | None:
@@ -110,7 +104,9 @@ def subscripted(gate: Gate, owner: Any, key: Any) -> Any:
     pieces = key if type(key) is tuple else (key,)
     if not any(map(is_proxy, gate.leaves(key))):
         return _folded(gate, owner.__getitem__, (key,), {}) if is_data(gate, key) else UNKNOWN
-    if not (owner is np.r_ or owner is np.c_) or not all(is_proxy(piece) or is_number(piece) for piece in pieces):
+    if not (owner is np.r_ or owner is np.c_) or not all(
+        is_proxy(piece) or is_number(piece) for piece in pieces
+    ):
         return UNKNOWN
     dtype = np.result_type(*(piece.dtype if is_proxy(piece) else peek(piece) for piece in pieces))
     typed = [gate.call(np.array, piece, dtype, ndmin=1) for piece in pieces]
@@ -125,7 +121,9 @@ class ErrorState(Remade):
     def __init__(self, gate: Gate, settings: dict[str, Any]) -> None:
         self._gate, self._real, self._is_told = gate, np.errstate(**settings), False
         with np.errstate(**settings):
-            self.settings = {kind: action for kind, action in np.geterr().items() if {kind, "all"} & settings.keys()}
+            self.settings = {
+                kind: action for kind, action in np.geterr().items() if {kind, "all"} & settings.keys()
+            }
 
     def __enter__(self) -> None:
         self._gate.errstates.append(self)

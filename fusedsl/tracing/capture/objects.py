@@ -28,7 +28,7 @@ from fusedsl.tracing.capture.values import BOUND_C_METHODS, MAX_ITEMS, is_consta
 from fusedsl.tracing.numbers import SymbolicNumber, named
 from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.replay.explaining import changed_value
-from fusedsl.tracing.session import Session, Unwind
+from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__")
@@ -96,7 +96,9 @@ class Objects:
         elif variable is not other:
             recorder.guard(call(operator.is_, variable, other), "is", is_same, why)
 
-    def admit(self, operand: Expr, label: str, *, is_symbolic: bool = False, is_argument: bool = False) -> Any:
+    def admit(
+        self, operand: Expr, label: str, *, is_symbolic: bool = False, is_argument: bool = False
+    ) -> Any:
         """What the body gets for a register. A number is a constant until it changes, unless `is_symbolic`."""
         if operand not in self._admitted:
             self._recorder.names.setdefault(operand.attr, label)
@@ -128,7 +130,9 @@ class Objects:
         recorder.guard(call(type, operand), "is", kind, why)
         if kind is DeviceScalar:
             source = recorder.read(operator.getitem, operand, 0)
-            return self.enter(Entry(self._proxy(source, label, is_argument, is_scalar=True), source, label)).seen
+            return self.enter(
+                Entry(self._proxy(source, label, is_argument, is_scalar=True), source, label)
+            ).seen
         seen = self._array(operand, value, label, is_argument)
         if kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
             seen = self._taken_apart(operand, value, label, is_symbolic, is_argument)
@@ -136,14 +140,21 @@ class Objects:
                 return seen  # there is just one empty tuple
         return self.enter(Entry(seen, operand, label, is_argument and is_container(kind))).seen
 
-    def _taken_apart(self, operand: Expr, value: Any, label: str, is_symbolic: bool, is_argument: bool) -> Any:
-        recorder, admit = self._recorder, partial(self.admit, is_symbolic=is_symbolic, is_argument=is_argument)
+    def _taken_apart(
+        self, operand: Expr, value: Any, label: str, is_symbolic: bool, is_argument: bool
+    ) -> Any:
+        recorder, admit = (
+            self._recorder,
+            partial(self.admit, is_symbolic=is_symbolic, is_argument=is_argument),
+        )
         if type(value) is slice:
             names = ("start", "stop", "step")
             return slice(*(admit(recorder.read(getattr, operand, name), f"{label}.{name}") for name in names))
         recorder.guard(call(len, operand), "==", len(value), f"{label} has another length")
         fields = enumerate(getattr(value, "_fields", range(len(value))))
-        items = [admit(recorder.read(tuple.__getitem__, operand, at), f"{label}[{name}]") for at, name in fields]
+        items = [
+            admit(recorder.read(tuple.__getitem__, operand, at), f"{label}[{name}]") for at, name in fields
+        ]
         return tuple.__new__(type(value), items)
 
     # Arrays
@@ -151,11 +162,14 @@ class Objects:
     def _array(self, operand: Expr, value: Any, label: str, is_argument: bool) -> Any:
         """A proxy, or else `value`."""
         session, recorder, source = self._session, self._recorder, operand
-        is_elsewhere = type(value) is Spec or (type(value) not in ARRAY_TYPES and hasattr(type(value), "__array__"))
+        is_elsewhere = type(value) is Spec or (
+            type(value) not in ARRAY_TYPES and hasattr(type(value), "__array__")
+        )
         if is_elsewhere and (successor := session.executor.successor(value)) and not recorder.has_effects:
-            session.unwinding = Unwind(successor=successor)
-            raise session.unwinding
-        if lazy.is_lazy_array(session, value):
+            session.unwind(successor=successor)
+        if (deferrer := session.executor.deferrer) and deferrer.is_lazy(value):
+            if is_argument and not recorder.has_effects and (obstacle := deferrer.obstacle(value)):
+                session.unwind(reason=obstacle)
             return lazy.proxy_for(session, value, identifier(label))
         if kind := kind_of(value):
             traits = call(kind.traits, operand)
@@ -170,18 +184,33 @@ class Objects:
             return self._proxy(source, label, is_argument, original=value, origin=operand)
         if type(array) in ARRAY_TYPES:
             recorder.guard(call(can_be_input, source), "is", False, f"{label} has another type")
-        if is_argument and not recorder.has_effects and any(hasattr(type(array), p) for p in _ARRAY_PROTOCOLS):
-            what = f"an array of type {array.dtype}" if type(array) in ARRAY_TYPES else f"a {type(value).__name__}"
-            session.unwinding = Unwind(reason=f"{what} is not traced")
-            raise session.unwinding
+        if (
+            is_argument
+            and not recorder.has_effects
+            and any(hasattr(type(array), p) for p in _ARRAY_PROTOCOLS)
+        ):
+            what = (
+                f"an array of type {array.dtype}"
+                if type(array) in ARRAY_TYPES
+                else f"a {type(value).__name__}"
+            )
+            session.unwind(reason=f"{what} is not traced")
         return value
 
-    def _proxy(self, source: Expr, label: str, is_argument: bool, *, is_scalar: bool = False, **fields: Any) -> Proxy:
+    def _proxy(
+        self, source: Expr, label: str, is_argument: bool, *, is_scalar: bool = False, **fields: Any
+    ) -> Proxy:
         session, array = self._session, self._recorder.value(source)
         self._recorder.names[source.attr] = name = identifier(label) or "array"
         if is_argument and (array.shape or array.device != "cpu"):
             session.devices.add(array.device)
-        storage = session.mirror(source, name=name, is_captured=not is_argument, movable=not is_argument and array.device == "cpu", **fields)
+        storage = session.mirror(
+            source,
+            name=name,
+            is_captured=not is_argument,
+            movable=not is_argument and array.device == "cpu",
+            **fields,
+        )
         session.described(storage)  # and so its type and rank are guarded
         return Proxy(session, storage, is_scalar=is_scalar)
 

@@ -12,11 +12,11 @@ from fusedsl.tracing.capture.attributes import call_special, overrides
 from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
 from fusedsl.tracing.capture.pure import evaluated, is_data
 from fusedsl.tracing.capture.recipes import Remade, compiled_base
-from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed, is_stand_in, is_traced, module_of
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_fixed, is_stand_in, is_traced, module_of
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift", "and_", "or_", "xor"]
 _IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name) for name in _ARITHMETIC}
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _CONTAINERS = (*SEQUENCES, *SETS, *MAPPINGS)
@@ -40,11 +40,17 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
         return evaluated(gate, _formatted, (a, *b) if type(b) is tuple else (a, b), {})
     is_simple = [is_stand_in(each) or is_fixed(each) or type(each) in _CONTAINERS for each in (a, b)]
     if all(is_simple) and (is_proxy(a) or is_proxy(b)) and not (type(a) is list and plain is not function):
-        if plain is operator.mul and any(is_proxy(x) and x._is_scalar for x in (a, b)) and type(a) is not type(b):
+        if (
+            plain is operator.mul
+            and any(is_proxy(x) and x._is_scalar for x in (a, b))
+            and type(a) is not type(b)
+        ):
             a, b = gate.opened(a), gate.opened(b)  # a sequence is repeated
         return function(a, b)
     if not all(is_simple):
-        return UNKNOWN if isinstance(a, Remade) or isinstance(b, Remade) else _by_methods(gate, function, a, b)
+        return (
+            UNKNOWN if isinstance(a, Remade) or isinstance(b, Remade) else _by_methods(gate, function, a, b)
+        )
     if all(type(each) is SymbolicNumber or is_fixed(each) for each in (a, b)):
         return compute(plain, a, b)
     return _of_containers(gate, function, a, b)
@@ -98,7 +104,9 @@ def _by_methods(gate: Gate, function: Any, a: Any, b: Any) -> Any:
             return result
     if name in ("eq", "ne"):
         return gate.call(operator.is_ if name == "eq" else operator.is_not, a, b)
-    raise TypeError(f"unsupported operand type(s) for {name}: {a.__class__.__name__!r} and {b.__class__.__name__!r}")
+    raise TypeError(
+        f"unsupported operand type(s) for {name}: {a.__class__.__name__!r} and {b.__class__.__name__!r}"
+    )
 
 
 def _declines(kind: type, other: Any) -> bool:
@@ -106,7 +114,11 @@ def _declines(kind: type, other: Any) -> bool:
     if issubclass(kind, np.ndarray | np.generic):
         return class_attribute(type(other), "__array_ufunc__") is None
     is_plain = isinstance(other, type) or compiled_base(type(other)) is object or callable(other)
-    return kind in (int, float, complex, bool, str, type(None), *_CONTAINERS) and is_plain and not is_stand_in(other)
+    return (
+        kind in (int, float, complex, bool, str, type(None), *_CONTAINERS)
+        and is_plain
+        and not is_stand_in(other)
+    )
 
 
 @handles_each(operator.neg, operator.pos, operator.invert, operator.abs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import functools
 import sys
@@ -15,14 +14,12 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar as _errstate  # type: ignore[attr-defined]
 
 from fusedsl.errors import FusionError
-from fusedsl.graph.symbolic import Expr
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_in, note_writes
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import fresh, read
 from fusedsl.tracing.breaks import on_host
-from fusedsl.tracing.session import untraced
 from fusedsl.tracing.capture import external
 from fusedsl.tracing.capture.detaching import Settler
 from fusedsl.tracing.capture.journal import Journal, Store
@@ -32,7 +29,7 @@ from fusedsl.tracing.capture.values import module_of
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
-from fusedsl.tracing.session import Break, Session, Unwind
+from fusedsl.tracing.session import Break, Session, untraced
 from fusedsl.tracing.sites import current_site, is_handled, users_frame
 
 _KNOW_DEVICES = ("numba", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
@@ -65,7 +62,9 @@ class Outside:
         return {name: value for state in self.errstates for name, value in state.settings.items()}
 
     def under_errstate(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return external.UnderErrstate(tuple(self._settings().items()), function) if self.errstates else function
+        return (
+            external.UnderErrstate(tuple(self._settings().items()), function) if self.errstates else function
+        )
 
     def reports_float_errors(self) -> bool:
         loud = dict.fromkeys(self.session.observed(_loud_errors, "np.errstate").split(), "raise")
@@ -94,7 +93,12 @@ class Outside:
             self.settle([], is_isolated=True)
 
     def settle(
-        self, values: Sequence[Any], event: Break | None = None, *, is_isolated: bool = False, is_last: bool = False
+        self,
+        values: Sequence[Any],
+        event: Break | None = None,
+        *,
+        is_isolated: bool = False,
+        is_last: bool = False,
     ) -> None:
         """Makes these values, and all that the outside could see, real.
 
@@ -103,7 +107,9 @@ class Outside:
         session = self.session
         reached = list(self.recipes.reached([*values, *self.journal.values()]))
         if opaque := next((each for each in reached if not is_proxy(each)), None):
-            return self.detach(f"it lets a {type(opaque).__name__} of its own out", values, may_restart=not is_last)
+            return self.detach(
+                f"it lets a {type(opaque).__name__} of its own out", values, may_restart=not is_last
+            )
         proxies = [proxy for proxy in reached if not is_untraced(proxy)]
         storages = [proxy._storage for proxy in proxies]
         if is_last:
@@ -119,7 +125,12 @@ class Outside:
         """Of a temporary that is seen through one view alone, only that view need be computed."""
         sharers = collections.Counter(proxy._storage for proxy in proxies)
         for proxy in proxies:
-            if proxy._steps and proxy._writeable and proxy._storage.real is None and sharers[proxy._storage] == 1:
+            if (
+                proxy._steps
+                and proxy._writeable
+                and proxy._storage.real is None
+                and sharers[proxy._storage] == 1
+            ):
                 proxy._storage, proxy._steps = fresh(read(proxy), proxy._order)._storage, ()
         return [proxy._storage for proxy in proxies]
 
@@ -158,12 +169,18 @@ class Outside:
     ) -> Any:
         """Hands over real values. The callee `only_holds` them if it is a container, which does not look inside."""
         session, package = self.session, module_of(self.objects.real(callee)).partition(".")[0]
+        if package == "dask" and self.executor.deferrer and not self.recorder.has_effects:
+            session.unwind(f"it uses {module_of(callee)} itself")
         proxies = [each for each in self.recipes.reached([callee, *args, *kwargs.values()]) if is_proxy(each)]
         event, name = None, getattr(callee, "__name__", None) if not self.objects.find(callee) else None
         if proxies and not only_holds:
             for proxy in () if cuts_gradient or is_isolated else proxies:
                 session.tape.release(proxy)
-            device = max(proxy.device for proxy in proxies if not is_untraced(proxy)) if not any(map(is_untraced, proxies)) else "cpu"
+            device = (
+                max(proxy.device for proxy in proxies if not is_untraced(proxy))
+                if not any(map(is_untraced, proxies))
+                else "cpu"
+            )
             cause = "an array goes to code that cannot be traced"
             event = Break("", session.op_count, current_site().location, cause, device)
         library = kind_in(package) if proxies else None
@@ -175,7 +192,9 @@ class Outside:
         form = Form.RESULT if only_holds or package in _KNOW_DEVICES else Form.BARE
         is_isolated = is_isolated and (only_holds or not (proxies or session.has_pending_effects))
         self.settle([callee, *args, *kwargs.values()], event, is_isolated=is_isolated)
-        return self._called(callee, args, kwargs, form, wrap, library, frame, f"the result of {name or 'a call'}")
+        return self._called(
+            callee, args, kwargs, form, wrap, library, frame, f"the result of {name or 'a call'}"
+        )
 
     def call_library(self, function: Any, args: Any, kwargs: Any, event: Break, *, is_pure: bool) -> Any:
         """One of NumPy's functions, for which there is no rule."""
@@ -194,21 +213,29 @@ class Outside:
         self.executor.effort.loops_gain += runner.gain
         return outcome
 
-    def _called(self, callee: Any, args: Any, kwargs: Any, form: Form, wrap: Any, library: Any, frame: Any, label: str) -> Any:
+    def _called(
+        self, callee: Any, args: Any, kwargs: Any, form: Form, wrap: Any, library: Any, frame: Any, label: str
+    ) -> Any:
         session, recorder, values = self.session, self.recorder, [callee, *args, *kwargs.values()]
         frame = frame or users_frame()
         caller = external.caller_at(frame.f_code, frame.f_lineno, frame.f_globals, has_keywords=bool(kwargs))
         caller = external.with_keywords(wrap(caller) if wrap else caller, tuple(kwargs))
         if self.settler:
             return caller(*map(self.settler, values))
-        arrays = [each._storage for each in self.recipes.reached(values) if is_proxy(each) and not is_untraced(each)]
+        arrays = [
+            each._storage for each in self.recipes.reached(values) if is_proxy(each) and not is_untraced(each)
+        ]
         for storage in arrays:
             session.make_private(storage)
         operands = [
-            self.recipes.leaving(value, form, library) if is_proxy(value) else self.recipes.operand(value, form)
+            self.recipes.leaving(value, form, library)
+            if is_proxy(value)
+            else self.recipes.operand(value, form)
             for value in values
         ]
-        if self.executor.deferrer and not wrap:
+        if self.executor.deferrer and form is Form.RESULT:
+            operands = [self.delivered(operand) for operand in operands]
+        elif self.executor.deferrer and not wrap:
             operands = [map_leaves(_computed, recorder.value(operand)) for operand in operands]
         elif not self.executor.keeps_effects:
             operands = self._copied(operands, arrays)
@@ -218,7 +245,9 @@ class Outside:
         if layouts != [(storage.real.shape, storage.real.dtype) for storage in arrays]:
             self.detach("it changes the shape or the type of an array in place")
             return recorder.value(result)
-        return self.objects.admit(result, f"{label} at {current_site().location}" if label != "result" else label, is_symbolic=True)
+        return self.objects.admit(
+            result, f"{label} at {current_site().location}" if label != "result" else label, is_symbolic=True
+        )
 
     def _copied(self, operands: list[Any], arrays: Iterable[Any]) -> list[Any]:
         """In a dry run, a call gets copies. Whatever reads the originals later reads those."""
@@ -245,8 +274,7 @@ class Outside:
         """The body goes on as plain Python. If it has had no effect yet, it starts again as that."""
         session, recorder, executor = self.session, self.recorder, self.executor
         if may_restart and self.may_run_plain() and not recorder.has_effects:
-            session.unwinding = Unwind(reason=reason)
-            raise session.unwinding
+            session.unwind(reason)
         recorder.give_up(reason)
         if may_restart and session.tape:
             raise FusionError(f"a gradient cannot be taken past {current_site().location}: {reason}")
@@ -278,7 +306,9 @@ class Outside:
 
     def may_run_plain(self) -> bool:
         session = self.session
-        devices = session.devices | {each.real.device for each in list(session.storages) if each.real is not None}
+        devices = session.devices | {
+            each.real.device for each in list(session.storages) if each.real is not None
+        }
         is_on_host = devices <= {"cpu"} and not any(session.kinds.values())
         return self.executor.may_run_plain and is_on_host and not session.tape
 
@@ -297,7 +327,9 @@ class Outside:
         args, kwargs = map_leaves(lambda x: self._real(x) if is_proxy(x) else peek(x), (tuple(args), kwargs))
         if function is methods.unseen:
             return args[0]
-        return args[0](on_host(args[1]), *args[2:]) if function is methods.demand else function(*args, **kwargs)
+        return (
+            args[0](on_host(args[1]), *args[2:]) if function is methods.demand else function(*args, **kwargs)
+        )
 
 
 def _note_writes(*arrays: Any) -> None:

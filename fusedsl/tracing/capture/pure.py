@@ -10,14 +10,11 @@ import cmath
 import functools
 import math
 import operator
-import re
 import typing
 from collections.abc import Callable
 from functools import partial
 from types import UnionType
 from typing import Any
-
-import numpy as np
 
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import methods
@@ -25,18 +22,53 @@ from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.operations import MISSING
 from fusedsl.tracing.capture.attributes import call_special, overrides
 from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
-from fusedsl.tracing.capture.values import C_METHODS, MAX_ITEMS, is_constant, is_fixed, is_stand_in, is_value, module_of
+from fusedsl.tracing.capture.values import (
+    C_METHODS,
+    MAX_ITEMS,
+    is_constant,
+    is_fixed,
+    is_stand_in,
+    is_value,
+    module_of,
+)
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, peek
 from fusedsl.tracing.proxy import is_proxy
 
 _MODULES = ("math", "cmath", "unicodedata", "_codecs")
 _FUNCTIONS = (
-    *(abs, ascii, bin, bool, bytes, chr, complex, divmod, float, format, hash, hex, int, oct, ord, pow, range, repr),
-    *(round, str, operator.index, ops.build_string, ),
+    *(
+        abs,
+        ascii,
+        bin,
+        bool,
+        bytes,
+        chr,
+        complex,
+        divmod,
+        float,
+        format,
+        hash,
+        hex,
+        int,
+        oct,
+        ord,
+        pow,
+        range,
+        repr,
+    ),
+    *(
+        round,
+        str,
+        operator.index,
+        ops.build_string,
+    ),
     *(math.floor, math.ceil, math.trunc, cmath.isclose),
 )
 _SPECIAL_METHODS = {
-    **{id(f): f"__{f.__name__}__" for f in (abs, float, format, hash, int, repr, round, str, complex, operator.index)},
+    **{
+        id(f): f"__{f.__name__}__"
+        for f in (abs, float, format, hash, int, repr, round, str, complex, operator.index)
+    },
     **{id(f): f"__{f.__name__}__" for f in (math.floor, math.ceil, math.trunc)},
 }
 _IDS = set(map(id, _FUNCTIONS))
@@ -46,7 +78,13 @@ def is_data(gate: Gate, value: Any) -> bool:
     """An outside container does not count: `opened` makes one that does."""
     kind = type(value)
     if kind in (*SEQUENCES, *SETS, *MAPPINGS, slice) and not gate.is_shut(value):
-        items = (value.start, value.stop, value.step) if kind is slice else value.items() if kind in MAPPINGS else value
+        items = (
+            (value.start, value.stop, value.step)
+            if kind is slice
+            else value.items()
+            if kind in MAPPINGS
+            else value
+        )
         return all(is_data(gate, each) for each in items)
     return is_stand_in(value) or is_fixed(value)
 
@@ -55,7 +93,9 @@ def prepare(gate: Gate, callee: Any, module: str, args: Any, kwargs: Any) -> Cal
     if type(callee) in C_METHODS and args and is_value(peek(args[0])):
         is_pure = True
     else:
-        is_method = is_constant(callee) and is_value(owner := getattr(callee, "__self__", ...)) and owner is not None
+        is_method = (
+            is_constant(callee) and is_value(owner := getattr(callee, "__self__", ...)) and owner is not None
+        )
         is_pure = is_method or id(callee) in _IDS or (module in _MODULES and is_constant(callee))
     return partial(evaluated, gate, callee, args, kwargs) if is_pure else None
 
@@ -86,7 +126,13 @@ def evaluated(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
 def _of_arrays(gate: Gate, function: Any, args: Any, kwargs: Any, arrays: list[Any]) -> Any:
     if function in (abs, divmod, pow, round) and len(args) < 3:
         return function(*args, **kwargs)
-    if len(arrays) == 1 and args and args[0] is arrays[0] and not kwargs and all(map(is_fixed, map(peek, args[1:]))):
+    if (
+        len(arrays) == 1
+        and args
+        and args[0] is arrays[0]
+        and not kwargs
+        and all(map(is_fixed, map(peek, args[1:])))
+    ):
         if module_of(function) in _MODULES:
             gate.session.tape.release(args[0], "becomes a Python number")
         return methods.on_values(function, *args)

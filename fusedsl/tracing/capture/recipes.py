@@ -52,7 +52,9 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     """Those in its dictionary and in its slots."""
     kind: type = type(instance)
     found = dict(object.__getattribute__(instance, "__dict__")) if kind.__dictoffset__ else {}
-    spaces = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict)
+    spaces = (
+        vars(base) for base in kind.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict
+    )
     for name, member in itertools.chain.from_iterable(space.items() for space in spaces):
         if type(member) is MemberDescriptorType:
             try:
@@ -87,7 +89,10 @@ def fill(target: Any, names: tuple[str, ...], *parts: Any) -> None:
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(target, key, item)
     for name, value in zip(names, parts[split:], strict=True):
-        if type(target).__dictoffset__ and type(getattr(type(target), name, None)) is not MemberDescriptorType:
+        if (
+            type(target).__dictoffset__
+            and type(getattr(type(target), name, None)) is not MemberDescriptorType
+        ):
             object.__getattribute__(target, "__dict__")[name] = value
         else:
             object.__setattr__(target, name, value)
@@ -139,7 +144,9 @@ def _blank(kind: Any) -> Any:
 
 
 def _view(array: Any, steps: Any, writeable: bool, *sizes: Any) -> Any:
-    return evaluated_view(array, steps, lambda n: sizes[n.attr] if type(n) is Expr else n, writeable=writeable)
+    return evaluated_view(
+        array, steps, lambda n: sizes[n.attr] if type(n) is Expr else n, writeable=writeable
+    )
 
 
 class Recipes:

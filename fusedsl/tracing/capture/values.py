@@ -20,7 +20,16 @@ BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _IS_IMMUTABLE = 1 << 8  # the flag of classes written in C
 _CONSTANT_TYPES = (
     *(object, type(...), type(NotImplemented), types.CodeType, types.UnionType, types.GenericAlias),
-    *(np.finfo, np.iinfo, type(np.sum), type(np.s_), type(np.r_), type(np.c_), type(np.mgrid), type(np.ogrid)),
+    *(
+        np.finfo,
+        np.iinfo,
+        type(np.sum),
+        type(np.s_),
+        type(np.r_),
+        type(np.c_),
+        type(np.mgrid),
+        type(np.ogrid),
+    ),
     *(type(np._NoValue), types.GetSetDescriptorType, types.MemberDescriptorType, *C_METHODS),  # type: ignore[attr-defined]
 )
 _TRACED_IN_STANDARD_LIBRARY = """
@@ -32,12 +41,7 @@ _NOT_TRACED = """
     distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy mpmath joblib
     scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing numpy.ctypeslib numpy._core.records
 """
-_IMPURE_IN_NUMPY = """
-    load loadtxt genfromtxt fromfile fromregex save savez savez_compressed savetxt memmap open_memmap
-    seterr geterr seterrcall geterrcall setbufsize getbufsize set_printoptions get_printoptions printoptions
-    array2string array_repr array_str datetime64 datetime_as_string info show_config show_runtime test
-    frombuffer from_dlpack fromiter frompyfunc nditer nested_iters broadcast
-""".split()
+_IMPURE_IN_NUMPY = ["load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "save", "savez", "savez_compressed", "savetxt", "memmap", "open_memmap", "seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "set_printoptions", "get_printoptions", "printoptions", "array2string", "array_repr", "array_str", "datetime64", "datetime_as_string", "info", "show_config", "show_runtime", "test", "frombuffer", "from_dlpack", "fromiter", "frompyfunc", "nditer", "nested_iters", "broadcast"]
 _OURS = ("fusedsl.tracing", "fusedsl.graph", "fusedsl.api.function", "fusedsl.api.gradients")
 
 
@@ -119,6 +123,11 @@ def is_traced(module: str) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return package in _TRACED_IN_STANDARD_LIBRARY.split()
-    if module in ("fusedsl.random", "fusedsl.tracing.capture.polyfills", "fusedsl.tracing.bytecode.operations", "fusedsl.api.device_methods"):
+    if module in (
+        "fusedsl.random",
+        "fusedsl.tracing.capture.polyfills",
+        "fusedsl.tracing.bytecode.operations",
+        "fusedsl.api.device_methods",
+    ):
         return True
     return not f"{module}.".startswith(tuple(f"{name}." for name in _NOT_TRACED.split()))

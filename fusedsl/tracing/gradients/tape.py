@@ -34,7 +34,9 @@ class Tape:
         self._session = session
         self.levels: list[Level] = []  # the outermost first
         self._autograd: autograd.AutogradLevel | None = None
-        self._serves_autograd = "torch" in sys.modules and session.observed(records_gradients, "PyTorch's grad mode")
+        self._serves_autograd = "torch" in sys.modules and session.observed(
+            records_gradients, "PyTorch's grad mode"
+        )
         self._pacer, self._ends_stretch = Pacer(), False
         # A matrix that each turn of a loop reads is copied only once.
         self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
@@ -68,7 +70,9 @@ class Tape:
 
     def _is_paused(self, level: Level) -> bool:
         """Whether the body has turned this gradient off, with `torch.no_grad`."""
-        return level is self._autograd and not self._session.observed(records_gradients, "PyTorch's grad mode")
+        return level is self._autograd and not self._session.observed(
+            records_gradients, "PyTorch's grad mode"
+        )
 
     def _is_hidden(self, node: Node | None) -> bool:
         """Whether it varies, but only for a gradient that is turned off."""

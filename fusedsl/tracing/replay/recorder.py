@@ -35,7 +35,9 @@ class Recorder:
         done = stop.stretch.lineage()
         steps = [step for stretch in done for step in (*stretch.checks, *stretch.effects)]
         count = len(self.values)
-        self._reads = {step.key: step.register for step in steps if type(step) is Read and step.register < count}
+        self._reads = {
+            step.key: step.register for step in steps if type(step) is Read and step.register < count
+        }
         effects = (step for step in steps if isinstance(step, Effect | Launch))
         self._done = deque(step for step in effects if step.register < count)
         self._error = stop.error
@@ -97,7 +99,9 @@ class Recorder:
                 outcome = _attempt(function, *self._present(operands))
                 if type(outcome) is Raised:
                     function, operands, key = _attempt, (function, *operands), attempted
-                self._reads[key] = self._register(outcome, self._for_checks().checks, Read, function, operands, key)
+                self._reads[key] = self._register(
+                    outcome, self._for_checks().checks, Read, function, operands, key
+                )
             key = attempted if attempted in self._reads else key
             if key is attempted:
                 self._check_outcome(given(self._reads[key]))
@@ -147,7 +151,9 @@ class Recorder:
             raise FusionError("the body did not repeat what it did in an earlier call with the same values")
         return self._facts.peek_all(operands)
 
-    def _register(self, value: Any, steps: list[Any], kind: Any, function: Any, operands: Any, extra: Any) -> int:
+    def _register(
+        self, value: Any, steps: list[Any], kind: Any, function: Any, operands: Any, extra: Any
+    ) -> int:
         steps.append(kind(function, operands, len(self.values), extra))
         self.values.append(value)
         return len(self.values) - 1
@@ -222,7 +228,9 @@ def _operand_key(operand: Any) -> Hashable:
         return tuple(map(_operand_key, operand))
     if kind is slice:
         return kind, *map(_operand_key, (operand.start, operand.stop, operand.step))
-    is_value = kind in (Expr, int, float, complex, str, bytes, range) or issubclass(kind, np.generic | np.dtype)
+    is_value = kind in (Expr, int, float, complex, str, bytes, range) or issubclass(
+        kind, np.generic | np.dtype
+    )
     return exact_key(operand) if is_value else (id(operand),)
 
 

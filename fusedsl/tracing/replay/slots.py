@@ -64,7 +64,11 @@ class Slots:
     def varies(self, number: Any, arrays: Mapping[int, Any]) -> bool:
         """Whether it can differ between calls whose arrays have the same shapes and strides."""
         if type(number) is Expr and number not in self._varying:
-            mark_dependents([number], lambda e: e.op is is_writeable or (e.op == "given" and e.attr not in arrays), self._varying)
+            mark_dependents(
+                [number],
+                lambda e: e.op is is_writeable or (e.op == "given" and e.attr not in arrays),
+                self._varying,
+            )
         return type(number) is Expr and self._varying[number]
 
     # Guards
@@ -93,7 +97,9 @@ class Slots:
 
     def _export(self, expr: Expr, expected: Any) -> None:
         operand = self.exported(expr)
-        self._recorder.guard(operand, "==", expected, partial(changed_guard, operand, expected, self._recorder.names))
+        self._recorder.guard(
+            operand, "==", expected, partial(changed_guard, operand, expected, self._recorder.names)
+        )
 
     def guard_overlaps(self, watched: Sequence[Any], others: Sequence[Any]) -> None:
         """Later calls must repeat which of these arrays share memory with a watched one."""

@@ -150,7 +150,9 @@ class _Writer:
                     source.line(f"{tuple_of(self._register() for _ in step.results)} = {run}; {done} = None")
                 else:
                     self._call(step)
-        source.line(f"except Exception as error: return {source.hold(stretch._failed)}(given, locals(), error)")
+        source.line(
+            f"except Exception as error: return {source.hold(stretch._failed)}(given, locals(), error)"
+        )
         if stretch.result:
             source.line(f"return {source.number(stretch.result[0])}")
         else:
@@ -172,7 +174,9 @@ class _Writer:
     def _guard(self, guard: Guard) -> None:
         source = self._source
         expected = (source.refer if guard.test == "==" else source.hold)(guard.expected)
-        source.line(f"if not {source.number(guard.operand)} {guard.test} {expected}: return {self._miss(guard.why)}")
+        source.line(
+            f"if not {source.number(guard.operand)} {guard.test} {expected}: return {self._miss(guard.why)}"
+        )
 
     def _lookup(self, launch: Launch) -> str:
         def explain(registers: Registers) -> str:
