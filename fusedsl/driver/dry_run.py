@@ -95,10 +95,8 @@ class DryRun(KernelExecutor):
         if self.observe:
             self.observe(plan, given)
         self.segments += segments_of(plan, given)
-        if last:
-            return ()
         self.segment_count = place
-        if not self._has_specs:
+        if not (last or self._has_specs):
             return super().run(program, inputs)
         self.effort.segments += len(self.segments) - place
         return plan.template.result_specs(given, self.arch)

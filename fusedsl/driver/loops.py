@@ -12,6 +12,7 @@ from fusedsl.driver.trees import Tree
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.body import Body, RunPlain
+from fusedsl.tracing.capture.values import Service
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.replay.tree import Stop
 from fusedsl.tracing.session import Surroundings
@@ -27,7 +28,7 @@ def why_plain(effort: Effort) -> str | None:
     return None
 
 
-class LoopRunner:
+class LoopRunner(Service):
     def __init__(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings, trace: Trace) -> None:
         self._loop, self._names, self._trace = loop, names, trace
         labels = ["the loop", *(f"item{at or ''}" for at in range(loop.stacked)), *loop.parameters]

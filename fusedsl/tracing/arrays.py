@@ -26,7 +26,7 @@ from fusedsl.graph.views import (
 )
 from fusedsl.runtime.arrays import is_traceable, is_writeable
 from fusedsl.support.keys import exact_key
-from fusedsl.tracing.numbers import is_number, peek, symbolic
+from fusedsl.tracing.numbers import force, is_number, peek, symbolic
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import NotFusable, Session, active
 from fusedsl.tracing.storage import Storage, ViewStep
@@ -79,7 +79,8 @@ def as_array(value: Any) -> Any:
     if is_proxy(value):
         return value
     if is_number(value):
-        dtype = np.asarray(peek(value)).dtype
+        is_large = type(peek(value)) is int and not -(2**63) <= value < 2**63
+        dtype = np.asarray(force(value) if is_large else peek(value)).dtype
         if dtype.hasobject:
             raise NotFusable("an integer is too large for any dtype")
         return fresh(user_number(value, dtype))

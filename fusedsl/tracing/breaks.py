@@ -89,7 +89,7 @@ def _run_by_numpy(
     operands = session.outside.leaves((args, kwargs))
     proxies = [each for each in operands if is_proxy(each) and not lazy.is_untraced(each)]
     is_pure = not mutates and session.outside.is_pure(function, operands)
-    if is_pure and are_known(operands):
+    if is_pure and are_known(operands) and not session.outside.reports_float_errors():
         result = call_on_known(function, args, kwargs)
         bases = [proxy._storage.known for proxy in proxies]
         arrays = [

@@ -16,9 +16,10 @@ from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, lazy, methods, selections, windows
-from fusedsl.tracing.arrays import current, read
+from fusedsl.tracing.arrays import current, fresh, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.rehearsal import rehearse
 from fusedsl.tracing.rules import MUTATORS, name_of, rule_for
 from fusedsl.tracing.rules.library import recorded_call
 from fusedsl.tracing.rules.table import STEERED_RULES, Rule
@@ -103,6 +104,7 @@ def _recorded(
 ) -> Any:
     """An op that fails for some data comes after all effects before it, and runs at once inside a `try`."""
     outside, operands, writes = session.outside, leaves_of((args, kwargs)), session.write_count
+    likeness = rehearse(function, args, kwargs) if rule_for(function) else None
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
         if session.executor.deferrer and function not in MUTATORS and "out" not in kwargs:
@@ -139,6 +141,9 @@ def _recorded(
             session.flush(at_once=True)
     if session.tape and session.write_count > writes and any(map(session.aliases, session.written)):
         session.flush()
+    if type(result) is Proxy and not result.ndim and isinstance(likeness, np.ndarray | np.generic):
+        if result._is_scalar != isinstance(likeness, np.generic):
+            result = fresh(read(result), scalar=not result._is_scalar)
     return result if lazy_rule else _with_known_values(function, args, kwargs, operands, result)
 
 

@@ -278,7 +278,7 @@ class Session(Builder):
                     if self.tape or needs_staging(other.real) or needs_staging(target.real):
                         return self.flush()
                     if target in self.written:
-                        return self._seal_live()
+                        return self.seal_live()
         return None
 
     def require_unwritten(self, storage: Storage) -> None:
@@ -305,7 +305,10 @@ class Session(Builder):
         self.written = {}
         return self.end_piece(wanted, writes)
 
-    def _seal_live(self) -> None:
+    def seal_live(self) -> None:
+        """Ends a piece, so that the writes so far happen before all that follows."""
+        if self.tape:
+            return self.flush()
         pending = [s for s in list(self.storages) if s.real is None and s.node not in self._claimed]
         nodes = self._seal((self.contents(storage), storage.order) for storage in pending)
         for storage, node in zip(pending, nodes, strict=True):

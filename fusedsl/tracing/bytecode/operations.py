@@ -19,11 +19,10 @@ def call(callee: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Callabl
 
 
 def load_global(names: dict[str, Any], name: str) -> Any:
-    if (value := names.get(name, MISSING)) is MISSING:
-        value = builtins_of(names).get(name, MISSING)
-    if value is MISSING:
-        raise NameError(f"name {name!r} is not defined", name=name)
-    return value
+    for space in (names, builtins_of(names)):
+        if name in space:
+            return space[name]
+    raise NameError(f"name {name!r} is not defined", name=name)
 
 
 def builtins_of(names: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,8 @@ def load(gate: Gate, array: Proxy, name: str) -> Any:
         return functools.partial(np.asarray, array)
     if name in methods.METHODS or (name.startswith("__") and callable(vars(Proxy).get(name))):
         return getattr(array, name)
+    if name == "base" and array._storage.origin is None:
+        return Proxy(gate.session, array._storage) if array._steps else None
     if name in ("flags", "flat"):
         return (Flags if name == "flags" else Flat)(array)
     if callable(method := getattr(array.__class__, name, None)):

@@ -77,12 +77,12 @@ def bound(gate: Gate, member: Any, instance: Any, kind: type) -> Any:
 
 
 @handles(getattr)
-def load(gate: Gate, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
-    if default is not MISSING:
+def load(gate: Gate, owner: Any, name: Any, /, *default: Any) -> Any:
+    if default:
         try:
             return gate.call(getattr, owner, name)
         except AttributeError:
-            return default
+            return default[0]
     kind, name = type(owner), force(name)
     if type(name) is not str:
         return UNKNOWN

@@ -6,6 +6,7 @@ import builtins
 import enum
 import functools
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -35,7 +36,25 @@ from fusedsl.tracing.numbers import force
 Thunk = Callable[[], Any]
 _SEE_THE_FRAME = tuple(map(id, (locals, globals, eval, exec, breakpoint, sys._getframe)))
 # These write to no array that they are not given, so kernels may wait past them.
-_ISOLATED = ["_random", "_struct", "_thread", "datetime", "decimal", "fractions", "json", "logging", "numpy.random", "os", "posix", "random", "re", "time", "warnings", "_warnings", "_contextvars"]
+_ISOLATED = [
+    "_random",
+    "_struct",
+    "_thread",
+    "datetime",
+    "decimal",
+    "fractions",
+    "json",
+    "logging",
+    "numpy.random",
+    "os",
+    "posix",
+    "random",
+    "re",
+    "time",
+    "warnings",
+    "_warnings",
+    "_contextvars",
+]
 
 
 def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
@@ -217,6 +236,6 @@ def _warn_caller(message: Any, category: Any, level: int) -> None:
     frame, depth = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_qualname != "FusedFunction.__call__":
         frame, depth = frame.f_back, depth + 1
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(f"{PACKAGE}{os.sep}"):
         frame, depth = frame.f_back, depth + 1
     warnings.warn(message, category, stacklevel=depth + level - 1)

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import math
 import operator
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
@@ -133,7 +134,9 @@ class Gate(Outside):
 
     def users_frames(self) -> list[FrameType]:
         """Those of the body, the innermost first."""
-        return [frame for frame in self.frames() if not frame.f_code.co_filename.startswith(PACKAGE)]
+        return [
+            frame for frame in self.frames() if not frame.f_code.co_filename.startswith(f"{PACKAGE}{os.sep}")
+        ]
 
     # Reading outside objects
 

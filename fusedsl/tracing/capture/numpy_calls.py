@@ -25,10 +25,52 @@ from fusedsl.tracing.session import untraced
 # With no array among their arguments, these still make theirs in a kernel.
 _CREATORS = {
     id(getattr(np, name))
-    for name in ["zeros", "ones", "empty", "full", "arange", "linspace", "eye", "identity", "tri", "indices", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"]
+    for name in [
+        "zeros",
+        "ones",
+        "empty",
+        "full",
+        "arange",
+        "linspace",
+        "eye",
+        "identity",
+        "tri",
+        "indices",
+        "array",
+        "asarray",
+        "asanyarray",
+        "ascontiguousarray",
+        "asfortranarray",
+    ]
 }
 # Given a list of arrays, these stack it.
-_STACKERS = ["sum", "prod", "mean", "min", "max", "amin", "amax", "var", "std", "any", "all", "argmin", "argmax", "ptp", "average", "median", "cumsum", "transpose", "nansum", "nanmean", "nanmin", "nanmax", "nanstd", "norm", "reduce"]
+_STACKERS = [
+    "sum",
+    "prod",
+    "mean",
+    "min",
+    "max",
+    "amin",
+    "amax",
+    "var",
+    "std",
+    "any",
+    "all",
+    "argmin",
+    "argmax",
+    "ptp",
+    "average",
+    "median",
+    "cumsum",
+    "transpose",
+    "nansum",
+    "nanmean",
+    "nanmin",
+    "nanmax",
+    "nanstd",
+    "norm",
+    "reduce",
+]
 
 
 def prepare(gate: Gate, callee: Any, module: str, args: Any, kwargs: Any) -> Callable[[], Any] | None:
@@ -74,7 +116,12 @@ def _call(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
     if has_arrays and args and type(args[0]) in SEQUENCES and (is_ufunc or function.__name__ in _STACKERS):
         args = gate.session.dispatch(np.array, args[:1], {}), *args[1:]
-    if is_ufunc and any(map(is_proxy, args[:2])) and all(map(gate.is_operand, operands)):
+    if (
+        is_ufunc
+        and any(map(is_proxy, args[:2]))
+        and all(map(gate.is_operand, operands))
+        and kwargs.get("out") is not ...
+    ):
         return function(*args, **kwargs)  # NumPy checks the arguments, and puts them in one form
     return gate.session.dispatch(function, args, kwargs)
 

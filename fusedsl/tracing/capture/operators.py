@@ -16,7 +16,21 @@ from fusedsl.tracing.capture.values import MAX_ITEMS, is_fixed, is_stand_in, is_
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 
-_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift", "and_", "or_", "xor"]
+_ARITHMETIC = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "lshift",
+    "rshift",
+    "and_",
+    "or_",
+    "xor",
+]
 _IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name) for name in _ARITHMETIC}
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _CONTAINERS = (*SEQUENCES, *SETS, *MAPPINGS)

@@ -76,13 +76,17 @@ class Outside:
         return self.is_in_handler or is_handled(self.outermost)
 
     def must_wait(self) -> bool:
-        return bool(self.journal.stores) or (self.session.may_fail and self.is_handled())
+        return bool(self.journal.stores or self.session.written) or (
+            self.session.may_fail and self.is_handled()
+        )
 
     def before_failure(self) -> None:
         """Before an op that raises for some data."""
         if self.is_handled():
             self.session.flush()
         self.commit()
+        if self.session.written:
+            self.session.seal_live()
 
     def note_branch(self, location: str, taken: bool) -> None:
         self.executor.note_branch(location, taken)
@@ -118,7 +122,8 @@ class Outside:
             session.flush(event)
         else:
             session.slots.export_guards(session.arrays)
-        self._carry_out_stores(lambda value: self.recipes.operand(value, Form.RESULT))
+        if not is_last or self.executor.keeps_effects:
+            self._carry_out_stores(lambda value: self.recipes.operand(value, Form.RESULT))
         return None
 
     def _compacted(self, proxies: list[Proxy]) -> list[Any]:

@@ -32,7 +32,7 @@ from fusedsl.tracing.capture.values import (
     module_of,
 )
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, peek
-from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.proxy import Proxy, is_proxy
 
 _MODULES = ("math", "cmath", "unicodedata", "_codecs")
 _FUNCTIONS = (
@@ -193,6 +193,12 @@ def _id(gate: Gate, value: Any, /) -> Any:
 
 @handles_each(operator.is_, operator.is_not)
 def _is(function: Any, gate: Gate, a: Any, b: Any, /) -> bool:
+    if (
+        type(a) is Proxy is type(b)
+        and a._storage is b._storage
+        and not (a._steps or b._steps or a._is_scalar or b._is_scalar or a._storage.is_window)
+    ):
+        b = a  # as `base` gives it
     if type(peek(a)) is type(peek(b)) and a is not b:
         first, second = gate.objects.find(a), gate.objects.find(b)
         if first and second:

@@ -190,7 +190,9 @@ class Recipes:
             operands = [self.operand(part, form) for part in recipe[1:]]
             if entry := objects.find(value):  # it refers to itself
                 return entry.operand
-            made = recorder.build(recipe[0], *[value.__globals__] * (type(value) is FunctionType), *operands)
+            made = recorder.build(
+                recipe[0], *([value.__globals__] if type(value) is FunctionType else []), *operands
+            )
             return objects.enter(Entry(value, made, type(value).__name__)).operand
         contents = contents_of(value)
         assert contents

@@ -41,8 +41,49 @@ _NOT_TRACED = """
     distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy mpmath joblib
     scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing numpy.ctypeslib numpy._core.records
 """
-_IMPURE_IN_NUMPY = ["load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "save", "savez", "savez_compressed", "savetxt", "memmap", "open_memmap", "seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "set_printoptions", "get_printoptions", "printoptions", "array2string", "array_repr", "array_str", "datetime64", "datetime_as_string", "info", "show_config", "show_runtime", "test", "frombuffer", "from_dlpack", "fromiter", "frompyfunc", "nditer", "nested_iters", "broadcast"]
+_IMPURE_IN_NUMPY = [
+    "load",
+    "loadtxt",
+    "genfromtxt",
+    "fromfile",
+    "fromregex",
+    "save",
+    "savez",
+    "savez_compressed",
+    "savetxt",
+    "memmap",
+    "open_memmap",
+    "seterr",
+    "geterr",
+    "seterrcall",
+    "geterrcall",
+    "setbufsize",
+    "getbufsize",
+    "set_printoptions",
+    "get_printoptions",
+    "printoptions",
+    "array2string",
+    "array_repr",
+    "array_str",
+    "datetime64",
+    "datetime_as_string",
+    "info",
+    "show_config",
+    "show_runtime",
+    "test",
+    "frombuffer",
+    "from_dlpack",
+    "fromiter",
+    "frompyfunc",
+    "nditer",
+    "nested_iters",
+    "broadcast",
+]
 _OURS = ("fusedsl.tracing", "fusedsl.graph", "fusedsl.api.function", "fusedsl.api.gradients")
+
+
+class Service:
+    """A callable of the driver's, which traces hold as a constant."""
 
 
 class Inlined:
@@ -80,7 +121,9 @@ def is_constant(value: Any) -> bool:
         return owner is None or type(owner) is types.ModuleType or is_constant(owner)
     if kind is np.ufunc:
         return not value.__name__.endswith("(vectorized)")
-    return kind in _CONSTANT_TYPES or (issubclass(kind, type) and is_builtin(value))
+    return (
+        kind in _CONSTANT_TYPES or issubclass(kind, Service) or (issubclass(kind, type) and is_builtin(value))
+    )
 
 
 def is_fixed(value: Any) -> bool:

@@ -131,7 +131,7 @@ def arange(
     kind = fusable(
         np.result_type(np.intp, *(np.asarray(peek(bound)) for bound in bounds)) if dtype is None else dtype
     )
-    if kind.kind not in "iuf" or step == 0 or not compute(math.isfinite, stop - start):
+    if kind.kind not in "iuf" or step == 0 or not compute(math.isfinite, stop - start + step):
         raise NotFusable("this type or range is not covered")
     if dtype is not None and kind.kind in "iu":
         limits = np.iinfo(kind)

@@ -116,6 +116,8 @@ def _fold(
     if initial is None and op not in ("min", "max"):
         raise NotFusable("initial=None is not covered")
     initial = None if initial is _ABSENT else initial
+    if op == "sum" and is_number(initial) and initial == 0 and compute(_is_negative, initial):
+        raise NotFusable("initial=-0.0 is not covered")  # a kernel's sum starts from +0.0
     if np.ndim(initial):
         raise NotFusable("its `initial` is no scalar")
     if op in ("min", "max") and initial is None:
@@ -302,3 +304,7 @@ def _cumulative(
 for _op in ("sum", "prod"):
     if hasattr(np, "cumulative_" + _op):  # from NumPy 2.1
         RULES[getattr(np, "cumulative_" + _op)] = functools.partial(_cumulative, _op)
+
+
+def _is_negative(zero: Any) -> bool:
+    return bool(np.signbit(np.real(zero)))

@@ -168,19 +168,23 @@ RULES[np.atleast_3d] = functools.partial(_at_least, {0: (None,) * 3, 1: (None, .
 
 @rule(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
+    return _stretched(array, shape, False)
+
+
+def _stretched(array: Any, shape: Any, writeable: bool) -> Any:
     source, extents = as_array(array), shape_of(shape)
     index_map = current().broadcast_map(source._shape, extents) if source.ndim <= len(extents) else None
     if index_map is None:
         own, wanted = current().facts.peek_all(source._shape), current().facts.peek_all(extents)
         raise ValueError(f"operands could not be broadcast together with shapes {own} and requested {wanted}")
-    return viewed(source, index_map, extents, writeable=False)
+    return viewed(source, index_map, extents, writeable=writeable)
 
 
 @rule(np.broadcast_arrays)
 def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     arrays = [as_array(arg) for arg in args]
     shape = [stand_in(current(), n) for n in current().broadcast_shapes(*(array._shape for array in arrays))]
-    return tuple(array if list(array.shape) == shape else broadcast_to(array, shape) for array in arrays)
+    return tuple(array if list(array.shape) == shape else _stretched(array, shape, True) for array in arrays)
 
 
 @rule(np.flip)

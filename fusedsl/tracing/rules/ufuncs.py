@@ -135,6 +135,8 @@ def _loop_types(
         for operand in operands:
             if type(peek(operand)) is int and not -(2**63) <= operand < 2**63:
                 raise NotFusable("an integer is too large for int64")
+    if casting in ("no", "equiv") and not all(isinstance(kind, np.dtype) for kind in given):
+        raise NotFusable(f"casting={casting!r} meets a Python number")  # `resolve_dtypes` would crash
     options: dict[str, Any] = {"casting": casting}
     if dtype is not None:
         options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
