@@ -74,7 +74,7 @@ def special(reference):
     """SciPy's own errors grow in the tails, and near the zeros of the gamma functions."""
     growth = 4 + abs(np.log(abs(reference.value)))
     cancels = "gammaln" in reference.statement.code or "psi" in reference.statement.code
-    return np.nan_to_num(near(reference) * growth) + cancels * 4 * cancelling(reference)
+    return np.nan_to_num(near(reference) * growth) + (4 * cancelling(reference) if cancels else 0)
 
 
 def power(reference):

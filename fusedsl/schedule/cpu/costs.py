@@ -40,6 +40,7 @@ class Profile(NamedTuple):
     instructions: int  # for one vector of points
     blocked: bool  # it has a float sum or a variance, which are taken a block at a time
     has_variance: bool
+    draws: bool  # it makes random numbers
 
 
 class Way(NamedTuple):
@@ -65,7 +66,8 @@ def profile(body: Body) -> Profile:
     folds = [body.values[at] for at in body.reductions]
     blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
     has_variance = any(fold.op == "squared_deviations" for fold in folds)
-    return Profile(max(floats or others or [4]), instructions, blocked, has_variance)
+    draws = any(value.op in ("philox32", "philox64") for value in body.values)
+    return Profile(max(floats or others or [4]), instructions, blocked, has_variance, draws)
 
 
 def instruction_count(op: str) -> int:
