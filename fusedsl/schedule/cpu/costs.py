@@ -29,6 +29,8 @@ TURNED_STEPS = 4  # of a short row are read or written as one
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
+LAST_FOLD_OVERHEAD = 4.0  # if no later pass waits for it, it overlaps the next row
+POSITION_FOLD_OVERHEAD = 45.0
 # A tiled sweep takes this many steps on one vector before it moves to the next.
 TILE_STEPS = 16
 
@@ -184,7 +186,7 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         step += sum(map(cycles, (*computed, *sweep.folds, *sweep.column_sums)))
         step += sum(memory(store.access, SCATTER_PER_LANE) for store in sweep.stores) + 1
     hoisted = sum(cycles(at) for at, along in enumerate(varying) if along and not along & swept)
-    hoisted += len(passes.row_stores) + (0 if across else FOLD_OVERHEAD * len(body.reductions))
+    hoisted += len(passes.row_stores) + (0 if across else sum(_fold_cycles(body, at) for at in body.reductions))
     held = sum(
         value.op in LOADS and bool(along & 1 << axes.vector) and not along & swept
         for value, along in zip(body.values, varying, strict=True)
@@ -201,6 +203,13 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
     )
     hoisted += LINE_OVERHEAD * len(passes.sweeps)
     return Way(axes, across, tile_axis, step, hoisted, held, by_lane, shares)
+
+
+def _fold_cycles(body: Body, at: int) -> float:
+    op = body.values[at].op
+    if op in ("argmin", "argmax"):
+        return POSITION_FOLD_OVERHEAD
+    return LAST_FOLD_OVERHEAD if body.kind == "reduction" and op != "squared_deviations" else FOLD_OVERHEAD
 
 
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:

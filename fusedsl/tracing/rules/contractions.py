@@ -16,12 +16,13 @@ from fusedsl.graph.dtypes import FLOAT32, FLOAT64, DType, widened
 from fusedsl.graph.node import REUSED
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.tracing.arrays import current, fresh, read, viewed
-from fusedsl.tracing.numbers import as_size
+from fusedsl.tracing.numbers import as_size, force
 from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import fusable
 
 # BLAS wins where it can use each element many times. benchmarks/contractions.py measures these limits.
 MAX_THIN_MATRIX = 16  # elements of the smaller side of the product, counting its summed axis
+MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand is loaded once
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
 
 
@@ -90,6 +91,9 @@ class Contraction(NamedTuple):
                 factor = fresh(read(factor).apply("copy", attr=REUSED), factor._order)
             factors.append(self.spread(factor, labels, space))
         product, axes = functools.reduce(np.multiply, factors), tuple(range(len(self.output), len(space)))
+        if len(axes) == 1 and self.output and wide.kind == "f" and 1 < product.shape[-1] <= MAX_WRITTEN_OUT:
+            terms = (product[..., at] for at in range(force(product.shape[-1])))
+            return (functools.reduce(np.add, terms) + 0.0).astype(self.dtype)
         return (np.sum(product, axes, wide) if axes else product[()]).astype(self.dtype)
 
     @property
