@@ -186,7 +186,9 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         step += sum(map(cycles, (*computed, *sweep.folds, *sweep.column_sums)))
         step += sum(memory(store.access, SCATTER_PER_LANE) for store in sweep.stores) + 1
     hoisted = sum(cycles(at) for at, along in enumerate(varying) if along and not along & swept)
-    hoisted += len(passes.row_stores) + (0 if across else sum(_fold_cycles(body, at) for at in body.reductions))
+    hoisted += len(passes.row_stores) + (
+        0 if across else sum(_fold_cycles(body, at) for at in body.reductions)
+    )
     held = sum(
         value.op in LOADS and bool(along & 1 << axes.vector) and not along & swept
         for value, along in zip(body.values, varying, strict=True)
