@@ -81,6 +81,11 @@ class Function:
         self.builder.store(initial, slot)
         return slot
 
+    def array(self, element: ir.Type, count: int) -> ir.Value:
+        start = self._slots.alloca(element, count)
+        start.type = POINTER  # llvmlite types the address by its element
+        return start
+
     def counter(self, initial: Size) -> Counter:
         return Counter(self, initial)
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from fusedsl.codegen.cpu.frame import Frame
 from fusedsl.codegen.cpu.function import I32, Size
 from fusedsl.codegen.cpu.powers import shared_power
+from fusedsl.codegen.cpu.tables import Table, chains
 from fusedsl.codegen.cpu.vectors import Vector, literal
 from fusedsl.codegen.powers import ConstantPower
 from fusedsl.graph.primitives import SCATTERS
@@ -29,6 +30,7 @@ class Scope:
     mask: Vector | None = None
     slot: Size = 0  # the first lane's place among the rows of a tile
     spot: Size = 0  # and among the points of a unit
+    _tables: Mapping[int, Table] = field(default_factory=dict)
     _positions: dict[int, Size] = field(default_factory=dict)
 
     def enter(self, indices: Mapping[int, Size]) -> Scope:
@@ -51,6 +53,13 @@ class Scope:
             ready = all(arg in self.values for arg in frame.body.values[at].args)
             if ready and not frame.varying[at] & unbound:
                 self._compute(at)
+            elif at in chains(frame.body) and at not in self._tables:
+                self._tabulate(at)
+
+    def _tabulate(self, at: int) -> None:
+        frame, (counter, entries) = self.frame, chains(self.frame.body)[at]
+        if not frame.varying[counter] & 1 << frame.axes.vector and self.values.keys() >= set(entries):
+            self._tables = {**self._tables, at: Table(frame, [self.values[entry] for entry in entries])}
 
     def share(self, neighbour: Scope) -> None:
         """Takes the values that are the same for all the rows of a `row_tile`."""
@@ -140,7 +149,9 @@ class Scope:
         if at in self.values or self._load_with_neighbours(at):
             return
         operands = [self.values[arg] for arg in value.args]
-        if value.op == "constant":
+        if at in self._tables and (counter := self.values[chains(frame.body)[at].counter]).lanes == 1:
+            result = self._tables[at].entry(counter)
+        elif value.op == "constant":
             result = frame.emit.constant(value.number, value.dtype)
         elif value.op == "scalar":
             result = frame.scalars[value.attr]

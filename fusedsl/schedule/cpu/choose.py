@@ -28,7 +28,10 @@ UNROLLS = (1, 2, 4, 8)
 ROW_TILES = (1, 2, 4, 8)
 # (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
 UNROLL_BY_SIZE = ((70, 4), (220, 2))
-MAX_DRAWING_INSTRUCTIONS = 500
+# A long chain fills the processor's queues by itself, so only unrolling runs another beside it. That repays
+# its compile time where there is much work.
+UNROLL_LONG_CHAINS = ((600, 4), (1500, 2))
+LONG_CHAIN, MUCH_WORK = 40, 1 << 26
 MAX_LANES = 128
 ROW_TILE = 4
 ROW_TILE_INSTRUCTIONS = 40
@@ -212,9 +215,9 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
 def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     body, extents = nest.body, nest.geometry.extents
     lanes, instructions = register_lanes(body, target), profile(body).instructions
-    unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
-    if profile(body).draws and instructions <= MAX_DRAWING_INSTRUCTIONS:
-        unroll *= 2  # several lanes share one counter, whose ten rounds each wait for the one before
+    waits = profile(body).chain >= LONG_CHAIN and prod(extents) * instructions >= MUCH_WORK
+    limits = UNROLL_LONG_CHAINS if waits else UNROLL_BY_SIZE
+    unroll = next((unroll for most, unroll in limits if instructions <= most), 1)
     unroll = min(unroll, MAX_LANES // lanes)
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1

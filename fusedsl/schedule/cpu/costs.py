@@ -28,6 +28,7 @@ MIN_NEIGHBOURS = 4
 TURNED_STEPS = 4  # of a short row are read or written as one
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
+MASKED_STEP = 6.0  # to store a part of a vector
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
 LAST_FOLD_OVERHEAD = 4.0  # if no later pass waits for it, it overlaps the next row
 POSITION_FOLD_OVERHEAD = 45.0
@@ -42,7 +43,7 @@ class Profile(NamedTuple):
     instructions: int  # for one vector of points
     blocked: bool  # it has a float sum or a variance, which are taken a block at a time
     has_variance: bool
-    draws: bool  # it makes random numbers
+    chain: int  # instructions in the longest run of which each waits for the one before
 
 
 class Way(NamedTuple):
@@ -68,8 +69,10 @@ def profile(body: Body) -> Profile:
     folds = [body.values[at] for at in body.reductions]
     blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
     has_variance = any(fold.op == "squared_deviations" for fold in folds)
-    draws = any(value.op in ("philox32", "philox64") for value in body.values)
-    return Profile(max(floats or others or [4]), instructions, blocked, has_variance, draws)
+    waits: list[int] = []
+    for value in body.values:
+        waits.append(instruction_count(value.op) + max((waits[arg] for arg in value.args), default=0))
+    return Profile(max(floats or others or [4]), instructions, blocked, has_variance, max(waits, default=0))
 
 
 def instruction_count(op: str) -> int:
@@ -219,6 +222,8 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
     axes, extent = way.axes, extents[way.axes.vector]
     vectors = ceil_div(extent, lanes)
     rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
+    is_masked = pointwise and extent % lanes and not (way.across and way.tile_axis is not None)
+    masked = rows * steps // extent * MASKED_STEP if is_masked else 0
     if not way.across:
         lines = steps // extent
         cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
@@ -226,8 +231,8 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
             side, height = min(lanes, MAX_SQUARE), extents[way.tile_axis]
             in_squares = (1 - height % side / height) * (1 - extent % side / extent)
             cycles += rows * extent * (1 - in_squares) * TURN_PER_EDGE_ELEMENT
-        return cycles
+        return cycles + masked
     cycles = way.hoisted + steps * way.step
     if pointwise and way.tile_axis is None:
         cycles = ceil_div(steps, TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
-    return rows // extent * vectors * cycles
+    return rows // extent * vectors * cycles + masked

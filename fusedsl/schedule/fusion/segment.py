@@ -14,6 +14,7 @@ from fusedsl.schedule.loops.indices import Axis, Index, as_counter, leaves, pair
 from fusedsl.schedule.loops.nest import MAX_ROW_WITH_COLUMN_SUMS, Level
 
 MAX_PASSES = 4  # each pass over a row computes again what it needs of the earlier ones
+MIN_CPU_COLUMNS = 8  # column sums lay vectors along the rows, which fewer would not fill
 MAX_MEMBERS = 64
 MAX_REDUCTIONS = 16  # each holds accumulators in registers
 
@@ -188,6 +189,7 @@ class Segment:
             and set(folded) == set(rows)
             and rows == leaves(self.axes)[: len(rows)]
             and not self.facts.less(MAX_ROW_WITH_COLUMN_SUMS, _size(self.axes_at("column")))
+            and not (self.device == "cpu" and self.facts.less(_size(self.axes_at("column")), MIN_CPU_COLUMNS))
         ):
             return "column"
         return Reason(
