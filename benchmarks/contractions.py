@@ -17,8 +17,9 @@ SHAPES = [
     *((1, None, depth, 1) for depth in (3, 9, 64, 2048)),
     *((1, 1, None, columns) for columns in (1, 3, 9, 64, 2048)),
     *((1, None, side, side) for side in (2, 3, 4, 6, 9)),
-    *((1, side, side, None) for side in (2, 3, 4, 6)),
-    *((1, None, depth, columns) for depth, columns in ((8, 2), (2, 8), (64, 2))),
+    *((1, side, side, None) for side in (2, 3, 4, 6, 9, 16)),
+    *((1, rows, depth, None) for rows, depth in ((2, 9), (9, 2), (3, 19), (19, 3))),
+    *((1, None, depth, columns) for depth, columns in ((9, 2), (2, 9), (6, 3), (64, 2))),
     *((None, side, side, side) for side in (2, 3, 4, 5, 8)),
 ]
 
@@ -28,11 +29,11 @@ def as_sum(a, b):
 
 
 def ratio(a, b, rounds):
-    fused = fusedsl.fuse(as_sum)
+    is_chosen = not fusedsl.fuse(np.matmul).plan(a, b).fallbacks
+    fused = fusedsl.fuse(np.matmul if is_chosen else as_sum)
     np.testing.assert_allclose(fused(a, b), a @ b, atol=1e-4 * a.shape[-1])
     repeats = max(1, 2**20 // max(a.size, b.size))
     seconds = best_seconds({"fused": lambda: fused(a, b), "blas": lambda: a @ b}, rounds, repeats)
-    is_chosen = not fusedsl.fuse(np.matmul).plan(a, b).fallbacks
     return f"{seconds['blas'] / seconds['fused']:.1f}x{'*' * is_chosen}"
 
 

@@ -167,7 +167,7 @@ def _ranked_ways(nest: Nest, target: CpuTarget) -> list[tuple[float, Way]]:
         for way in ways(body, classify(nest)[0], lanes)
         if not way.across or way.tile_axis is None or _is_short(nest, way.axes)
     ]
-    costed = [(estimate(way, geometry.extents, lanes, pointwise), way) for way in options]
+    costed = [(estimate(way, geometry.extents, lanes, pointwise, target), way) for way in options]
     return sorted(costed, key=lambda pair: pair[0])
 
 
@@ -184,7 +184,8 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     if way.tile_axis is not None and way.across:
         turned = turned_loads(body, layout, axes.vector, way.tile_axis)
         save = len(plan_passes(body, layout, axes, True, turned).saved) > len(turned)
-        return LoopSchedule(axes.vector, True, save=save, prefetch=prefetch, turned=True)
+        unroll = 1 if body.kind == "pointwise" else min(unroll, 2)  # a fold waits for its last step
+        return LoopSchedule(axes.vector, True, unroll, save=save, prefetch=prefetch, turned=True)
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 
@@ -222,7 +223,8 @@ def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1
     spills = way.hoisted_vectors * unroll > target.vector_registers // 2
-    return 1 if short or spills or way.by_lane or body.scans or body.scatters else unroll
+    by_lane = (way.by_lane or body.scatters) and not waits
+    return 1 if short or spills or by_lane or body.scans else unroll
 
 
 @lru_cache(BODIES_REMEMBERED)

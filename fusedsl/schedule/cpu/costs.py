@@ -28,10 +28,11 @@ MIN_NEIGHBOURS = 4
 TURNED_STEPS = 4  # of a short row are read or written as one
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
-MASKED_STEP = 6.0  # to store a part of a vector
+MASKED_STEP = 24.0  # to store a part of a vector, where there are no mask registers
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
 LAST_FOLD_OVERHEAD = 4.0  # if no later pass waits for it, it overlaps the next row
 POSITION_FOLD_OVERHEAD = 45.0
+WORDS_PER_COUNTER = {"philox32": 4, "philox64": 2}  # lanes at consecutive positions share one
 # A tiled sweep takes this many steps on one vector before it moves to the next.
 TILE_STEPS = 16
 
@@ -170,6 +171,10 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return lanes * (per_lane + MISS_PER_LINE * missed)
         return stride * (1.5 * per_lane + MISS_PER_LINE * missed)
 
+    def counts_along_lanes(at: int) -> bool:
+        sources = (body.values[each] for each in dependencies(body, [at], ()))
+        return any(each.op == "index" and layout.strides(each.attr)[axes.vector] == 1 for each in sources)
+
     def cycles(at: int) -> float:
         value = body.values[at]
         if at in neighbours:
@@ -180,6 +185,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return memory(value.attr, GATHER_PER_LANE)
         if body.scans and at in body.folds and not across:
             return SCAN_PER_LANE * lanes
+        if value.op in WORDS_PER_COUNTER and not counts_along_lanes(value.args[0]):
+            return 0.6 * instruction_count(value.op) * WORDS_PER_COUNTER[value.op]
         return 0.6 * instruction_count(value.op)
 
     passes = plan_passes(body, layout, axes, True, turned)
@@ -217,13 +224,13 @@ def _fold_cycles(body: Body, at: int) -> float:
     return LAST_FOLD_OVERHEAD if body.kind == "reduction" and op != "squared_deviations" else FOLD_OVERHEAD
 
 
-def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:
+def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool, target: CpuTarget) -> float:
     """Cycles for the whole nest."""
     axes, extent = way.axes, extents[way.axes.vector]
     vectors = ceil_div(extent, lanes)
     rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
     is_masked = pointwise and extent % lanes and not (way.across and way.tile_axis is not None)
-    masked = rows * steps // extent * MASKED_STEP if is_masked else 0
+    masked = rows * steps // extent * MASKED_STEP if is_masked and not target.masks_memory(1) else 0
     if not way.across:
         lines = steps // extent
         cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)

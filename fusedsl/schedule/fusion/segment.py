@@ -14,7 +14,7 @@ from fusedsl.schedule.loops.indices import Axis, Index, as_counter, leaves, pair
 from fusedsl.schedule.loops.nest import MAX_ROW_WITH_COLUMN_SUMS, Level
 
 MAX_PASSES = 4  # each pass over a row computes again what it needs of the earlier ones
-MIN_CPU_COLUMNS = 8  # column sums lay vectors along the rows, which fewer would not fill
+SHORT_ROW, MANY_ROWS = 16, 1024  # on the CPU, column sums lay vectors along the rows
 MAX_MEMBERS = 64
 MAX_REDUCTIONS = 16  # each holds accumulators in registers
 
@@ -189,8 +189,10 @@ class Segment:
             and set(folded) == set(rows)
             and rows == leaves(self.axes)[: len(rows)]
             and not self.facts.less(MAX_ROW_WITH_COLUMN_SUMS, _size(self.axes_at("column")))
-            and not (self.device == "cpu" and self.facts.less(_size(self.axes_at("column")), MIN_CPU_COLUMNS))
         ):
+            count, length = self.facts.peek_all((_size(rows), _size(self.axes_at("column"))))
+            if self.device == "cpu" and length < SHORT_ROW and count >= MANY_ROWS:
+                return Reason("its rows are so short that a second pass is quicker than sums beside them")
             return "column"
         return Reason(
             "it reduces other axes of {} than the segment before",

@@ -21,7 +21,9 @@ from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import fusable
 
 # BLAS wins where it can use each element many times. benchmarks/contractions.py measures these limits.
-MAX_THIN_MATRIX = 16  # elements of the smaller side of the product, counting its summed axis
+MAX_THIN_MATRIX = 18  # elements of the smaller side of the product, counting its summed axis
+MAX_THIN_OVER_PLANES = 96  # the same, where vectors can run along the long side
+MIN_PLANE = 64  # elements in a line along that side
 MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand is loaded once
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
 
@@ -67,7 +69,16 @@ class Contraction(NamedTuple):
             return True  # NumPy has no BLAS for these
         if rows == 1 or columns == 1 or rows * columns * depth <= MAX_SMALL_PRODUCT:
             return True
-        return bool(rows * depth <= MAX_THIN_MATRIX or columns * depth <= MAX_THIN_MATRIX)
+        return any(self._has_small_side(*sides) for sides in ((0, 1), (1, 0)))
+
+    def _has_small_side(self, small: int, large: int) -> bool:
+        own, array, labels = self.groups()[1:], self.arrays[large], self.inputs[large]
+        innermost = labels[array._order[-1] if array._order else -1]
+        is_planar = innermost in own[large] and self.output[-1] == innermost
+        limit = (
+            MAX_THIN_OVER_PLANES if is_planar and self.extents[innermost] >= MIN_PLANE else MAX_THIN_MATRIX
+        )
+        return bool(self.size([*own[small], *self.summed]) <= limit)
 
     def _repeats(self) -> Any:
         """How many products there are for each element of the largest array."""
