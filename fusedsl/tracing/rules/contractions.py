@@ -25,6 +25,7 @@ MAX_THIN_MATRIX = 18  # elements of the smaller side of the product, counting it
 MAX_THIN_OVER_PLANES = 96  # the same, where vectors can run along the long side
 MIN_PLANE = 64  # elements in a line along that side
 MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand is loaded once
+MAX_FEW_COLUMNS, MIN_LONG_COLUMN = 3, 1 << 14
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
 
 
@@ -61,19 +62,17 @@ class Contraction(NamedTuple):
         if len(self.arrays) != 2:
             return self.reads_once or self._repeats() <= MAX_THIN_MATRIX
         _, rows, columns = map(self.size, self.groups())
-        depth, session = self.size(self.summed), current()
+        depth = self.size(self.summed)
         if self.dtype.kind == "c" or self.size(list(self.extents)) == 0:
             return bool(rows * columns == 1)
-        device = session.common_device([read(each).node for each in self.arrays]) or session.default_device
-        if device == "cpu" and self.dtype not in (FLOAT32, FLOAT64) and not session.executor.deferrer:
+        if self.dtype not in (FLOAT32, FLOAT64) and self._is_on_cpu():
             return True  # NumPy has no BLAS for these
         if rows == 1 or columns == 1 or rows * columns * depth <= MAX_SMALL_PRODUCT:
             return True
         return any(self._has_small_side(*sides) for sides in ((0, 1), (1, 0)))
 
     def _has_small_side(self, small: int, large: int) -> bool:
-        own, array, labels = self.groups()[1:], self.arrays[large], self.inputs[large]
-        innermost = labels[array._order[-1] if array._order else -1]
+        own, innermost = self.groups()[1:], self._innermost(large)
         is_planar = innermost in own[large] and self.output[-1] == innermost
         limit = (
             MAX_THIN_OVER_PLANES if is_planar and self.extents[innermost] >= MIN_PLANE else MAX_THIN_MATRIX
@@ -105,7 +104,33 @@ class Contraction(NamedTuple):
         if len(axes) == 1 and self.output and wide.kind == "f" and 1 < product.shape[-1] <= MAX_WRITTEN_OUT:
             terms = (product[..., at] for at in range(force(product.shape[-1])))
             return (functools.reduce(np.add, terms) + 0.0).astype(self.dtype)
+        if self._has_few_long_columns():
+            sums = [np.sum(product[at], dtype=wide) for at in range(force(product.shape[0]))]
+            return np.stack(sums).astype(self.dtype)
         return (np.sum(product, axes, wide) if axes else product[()]).astype(self.dtype)
+
+    def _has_few_long_columns(self) -> bool:
+        """As in `weights @ points`. On the CPU, a vector across the columns would be mostly empty."""
+        if len(self.output) != 1 or not self.summed or not self._is_on_cpu():
+            return False
+        if not any(
+            self._innermost(at) == self.output[0] for at, each in enumerate(self.inputs) if len(each) > 1
+        ):
+            return False
+        return bool(
+            1 < self.size(self.output) <= MAX_FEW_COLUMNS and self.size(self.summed) >= MIN_LONG_COLUMN
+        )
+
+    def _innermost(self, operand: int) -> Any:
+        """The label of its axis with the least stride."""
+        order = self.arrays[operand]._order
+        return self.inputs[operand][order[-1] if order else -1]
+
+    def _is_on_cpu(self) -> bool:
+        """Dask's chunks may be anywhere."""
+        session = current()
+        device = session.common_device([read(each).node for each in self.arrays]) or session.default_device
+        return device == "cpu" and not session.executor.deferrer
 
     @property
     def is_matmul(self) -> bool:

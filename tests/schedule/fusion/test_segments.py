@@ -221,3 +221,13 @@ def test_a_mismatch_names_the_op_the_shapes_and_the_line():
         fuse(f).plan(fusedsl.spec((14, 9), "f4"), fusedsl.spec((14, 9), "f4"))
     line = f"{__file__}:{f.__code__.co_firstlineno + 1}"
     assert all(part in str(raised.value) for part in ("multiply", "(7,9)", "(14,9)", line))
+
+
+@pytest.mark.parametrize(("rows", "length", "segments"), [(2000, 3, 2), (2000, 16, 1), (50, 3, 1)])
+def test_column_sums_leave_many_short_rows_on_the_cpu(rows, length, segments):
+    def shares(x):
+        return (x / x.sum(1, keepdims=True)).sum(0)
+
+    x, fused = np.random.default_rng(0).random((rows, length)), fusedsl.fuse(shares)
+    assert len(fused.plan(x).segments) == segments
+    np.testing.assert_allclose(fused(x), shares(x))
