@@ -6,7 +6,9 @@ so each route must also ask for the same dependencies.
 """
 
 import argparse
+import configparser
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +71,15 @@ def built(folder):
     return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
 
 
+def lowest_versions(extras):
+    """Each direct dependency, pinned to its lower bound."""
+    setup = configparser.ConfigParser(interpolation=None)
+    setup.read(ROOT / "setup.cfg")
+    optional = (setup["options.extras_require"][extra] for extra in extras if extra != "none")
+    wanted = "\n".join([setup["options"]["install_requires"], *optional])
+    return [f"{name}=={bound}" for name, bound in re.findall(r"^(\S+)>=([\d.]+)", wanted, re.MULTILINE)]
+
+
 def files_in(package):
     return {path.relative_to(package) for pattern in ("*.py", "py.typed") for path in package.rglob(pattern)}
 
@@ -106,6 +117,9 @@ def main():
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
     parser.add_argument("--extras", nargs="+", choices=EXTRAS, default=EXTRAS)
     parser.add_argument("--quick-tests", action="store_true", help="then test the last one installed")
+    parser.add_argument(
+        "--lowest", action="store_true", help="with the lowest versions that setup.cfg allows"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
@@ -113,6 +127,9 @@ def main():
         shutil.copy(ROOT / "examples" / "demo.py", folder)
         requirements = set()
         for extra in sorted(options.extras, key=EXTRAS.index):  # An extra's packages stay once they are in.
+            if options.lowest:
+                print(*(pins := lowest_versions([extra])))
+                environment.install(*pins)
             for route in options.routes:
                 requirements.add(check(environment, addresses[route], extra))
                 require(len(requirements) == 1, f"the routes ask for different packages: {requirements}")

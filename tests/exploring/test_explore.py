@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -95,6 +96,39 @@ def test_the_panel_redraws_and_refuses(cuda_compiler):
     assert ".entry" in panel.view.value
     panel.fields["threads"].value = 100
     assert "power of two" in panel.view.value and panel.schedule == other
+
+
+def two_segments(x):
+    return fusedsl.cut(np.exp(x)).sum(0)
+
+
+def test_the_panels_schedule_goes_to_its_own_segment():
+    x = normal(37, 130)
+    found = explore(two_segments, x)
+    panel = found.panel(1)
+    other = panel.candidate.value = next(row.schedule for row in found if row.segment and not row.is_current)
+    assert "Segment 1" in panel.view.value and "@fuse(schedule={1: LoopSchedule(" in panel.view.value
+    plan = check(two_segments, x, options={"schedule": panel.schedule}, again=False)
+    assert [segment.schedule for segment in plan.segments] == [found.plan.segments[0].schedule, other]
+
+
+def test_the_panel_steps_to_legal_values_keeps_its_list_true_and_says_when_it_compiles(cuda_compiler):
+    panel, shown = explore(layer_norm, *ON_GPU).panel(), []
+    panel.view.observe(lambda change: shown.append(change["new"]), "value")
+    threads = panel.schedule.threads
+    panel.fields["threads"].value += 1
+    assert panel.schedule.threads == panel.fields["threads"].value == 2 * threads
+    assert panel.candidate.value == panel.schedule
+    assert ["compiling" in page for page in shown] == [True, False]
+
+
+def test_schedules_that_give_the_same_nans_agree(tuning_folder):
+    x = normal(37, 130)
+    x[3, 5], x[7] = np.nan, np.inf
+    assert all(row.agrees for row in explore(centred, x))
+    fuse(centred, autotune=True)(x)
+    (stored,) = tuning_folder.glob("*.json")
+    assert all(trial["agrees"] for trial in json.loads(stored.read_text())["trials"])
 
 
 def test_a_function_with_no_kernel_has_nothing_to_explore():

@@ -6,6 +6,7 @@ import nbformat
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -18,11 +19,15 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch, request):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     # IPython prints a fault in `_repr_html_` as an output, and lets the cell pass.
     assert not [output for output in outputs if output.output_type == "error"]
+    # A widget that was shown and closed again is saved as "model not found".
+    assert sum(WIDGET in output.get("data", {}) for output in outputs) == path.read_text("utf-8").count(
+        ".panel("
+    )
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
 
 
-def test_all_four_are_saved_with_outputs_and_no_local_path():
-    assert len(NOTEBOOKS) == 4
+def test_all_five_are_saved_with_outputs_and_no_local_path():
+    assert len(NOTEBOOKS) == 5
     for path in NOTEBOOKS:
         cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)
