@@ -19,7 +19,7 @@ def expose(array: Any) -> Any:
     """The real host array, for code that we cannot see."""
 
 
-def hand_over(array: Any, kind: Any) -> Any:
+def hand_over(array: Any, kind: Any, cuts_gradient: bool = False) -> Any:
     """The real array, as that kind, for its library's code."""
 
 
@@ -64,6 +64,11 @@ def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_values(name: str) -> Callable[..., Any]:
     def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+        tape = array._session.tape
+        if name in ("item", "tolist") and tape.varies(array):
+            return tape.converted(array, name, args)
+        if name == "tobytes":
+            tape.release(array, "becomes bytes")
         return getattr(array._session.dispatch(demand, (array,), {}), name)(*args, **kwargs)
 
     return method

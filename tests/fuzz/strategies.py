@@ -14,7 +14,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from tracing.rules.samples import ALL_TYPES
 
-from fusedsl.tracing.rules import real_math, ufuncs
+from fusedsl.tracing.rules import special, ufuncs
 
 DTYPES = ["float32"] * 6 + ["float64", "int32", "int64"] * 2 + [dtype.name for dtype in ALL_TYPES]
 SMALL = (4, 2, 3, 1, 6, 5, 8, 12, 1, 2, 3, 4, 6, 9, 0)
@@ -28,6 +28,7 @@ _ELEMENTARY = r"exp|log(?!ic)|sin|cos|tan|arc|erf|hypot|cbrt|deg|rad|xlog"
 _UFUNC_FAMILIES = {
     "logaddexp|logit|xlog": "cancelling",
     "power": "power",
+    "ndtr|erfinv|gammaln|psi|i0|entr": "special",
     f"^({_ELEMENTARY})": "near",
     "^f?(max|min)": "zeros",
     "multiply|^divide|square|reciprocal|absolute|sqrt|^sign$": "near if complex",
@@ -35,8 +36,9 @@ _UFUNC_FAMILIES = {
 
 
 def _ufunc_lines():
-    for name in sorted(ufuncs.NAMES - {"copysign", "signbit"}):  # a NaN's sign is not fixed
-        home, prefix = (scipy.special, "special") if name in real_math.SCIPY_NAMES else (np, "np")
+    names = {*ufuncs.NAMES, *special.UFUNCS} - {"copysign", "signbit"}  # a NaN's sign is not fixed
+    for name in sorted(names):
+        home, prefix = (scipy.special, "special") if name in special.UFUNCS else (np, "np")
         if type(ufunc := getattr(home, name, None)) is np.ufunc:
             family = next((each for names, each in _UFUNC_FAMILIES.items() if re.search(names, name)), None)
             operands = ", ".join(["{a}", "{b}"][: ufunc.nin])
@@ -129,6 +131,14 @@ class Blanks(dict):
         other = self._fitting(["0", "0"])
         return f"({self.name} > {'n' if other == self.name else other})"
 
+    def _rows(self):
+        return f"({self.name} > 0).any(tuple(range(1, {self.rank})))"
+
+    def _lines(self):
+        """A mask along one axis."""
+        others = tuple(axis for axis in range(self.rank) if axis != int(self["axis"]) % self.rank)
+        return f"({self.name} > n).any({others})"
+
     def _index(self):
         # Without the remainder, some are out of bounds.
         name, limit = (
@@ -218,7 +228,7 @@ def _statement(pick, scope, arrays, max_size):
 
 def _may_be_huge(template, arrays, max_size):
     """In another call, a small slice of an array may be all of it."""
-    is_quadratic = re.search(r"outer|kron|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
+    is_quadratic = re.search(r"outer|kron|matmul|inner|diag|eye|identity|tri[lu(]|@|dot\(|mode=", template)
     return is_quadratic and max((_room(np.shape(each)) for each in arrays), default=1) ** 2 > 16 * max_size
 
 

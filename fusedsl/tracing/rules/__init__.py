@@ -14,13 +14,18 @@ from fusedsl.tracing.rules import (  # noqa: F401
     compositions,
     creation,
     differences,
+    draws,
+    histograms,
     indexing,
     joining,
     library,
     products,
     reductions,
+    scatters,
     searching,
     shapes,
+    sorting,
+    special,
     statistics,
     ufuncs,
 )
@@ -60,12 +65,14 @@ def rule_for(function: Any) -> Rule | None:
         return RULES[function]
     if isinstance(function, np.ufunc):
         return functools.partial(ufuncs.call_ufunc, function) if ufuncs.has_rule(function) else None
+    if name := special.name_in_scipy(function):
+        return special.FUNCTIONS[name]
     ufunc = _ufunc_behind(function)
     methods_by_name: dict[str, Rule] = {
         "reduce": reductions.ufunc_reduce,
         "accumulate": reductions.ufunc_accumulate,
         "outer": ufuncs.ufunc_outer,
-        "at": library.ufunc_at,
+        "at": scatters.ufunc_at,
     }
     method = methods_by_name.get(function.__name__)
     return functools.partial(method, ufunc) if ufunc and method else None
