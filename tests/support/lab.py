@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 
 from selenium import webdriver
+from selenium.common import StaleElementReferenceException
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -60,7 +61,8 @@ class Lab:
         return [each for each in self.browser.find_elements(By.CSS_SELECTOR, selector) if each.is_displayed()]
 
     def until(self, condition):
-        return WebDriverWait(self.browser, PATIENCE).until(lambda _: condition())
+        wait = WebDriverWait(self.browser, PATIENCE, ignored_exceptions=[StaleElementReferenceException])
+        return wait.until(lambda _: condition())
 
     def wait_for(self, selector):
         return self.until(lambda: self.find(selector))
@@ -74,11 +76,14 @@ def running_lab(folder):
     """Its settings, and its record of trusted notebooks, all lie under `folder`."""
     token, private = secrets.token_hex(), folder / ".jupyter"
     names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    log = (folder / "server.log").open("w")
     server = subprocess.Popen(
         [sys.executable, "-m", "jupyterlab", *SERVER_FLAGS.split()],
         cwd=folder,
         env=os.environ | dict.fromkeys(names, str(private)) | {"JUPYTER_TOKEN": token},
-        stderr=subprocess.DEVNULL,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
     )
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
@@ -92,5 +97,6 @@ def running_lab(folder):
             time.sleep(1)  # The file is made just before it is written.
             yield Lab(browser, json.loads(record.read_text())["url"], token)
     finally:
-        server.terminate()
+        server.kill()  # A kernel ends when its parent has.
         server.wait()
+        log.close()

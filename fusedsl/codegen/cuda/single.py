@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
 from math import gcd, prod
@@ -128,6 +128,9 @@ def row_launch(
     scatters into so many of its own.
     """
     body, geometry = nest
+    walks = bool(body.folds) or any(store.level != "row" for store in body.stores)
+    if not walks:  # Each block of a split row would store the same results.
+        schedule = replace(schedule, split=False)
     (across, along), extents = axes, geometry.extents
     rows, length = prod([extents[axis] for axis in across]), prod([extents[axis] for axis in along])
     row_blocks = ceil_div(rows, schedule.rows_per_block)
@@ -137,7 +140,6 @@ def row_launch(
     draft = _Draft(name, body, memories, shown or schedule, sizes)
     if schedule.teams > 1:
         sizes.add("rows", rows)
-    walks = bool(body.folds) or any(store.level != "row" for store in body.stores)
     if walks:
         sizes.add("row_length", length)
     if column_parts:

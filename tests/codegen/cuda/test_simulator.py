@@ -35,7 +35,7 @@ def test_both_modules_define_the_whole_vocabulary():
 
 def test_generated_source_runs_on_numbas_simulator():
     environment = os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}
-    tests = Path(__file__).parent.parent
+    tests = Path(__file__).parents[2]
     subprocess.run(
         [sys.executable, "-c", ON_THE_SIMULATOR], cwd=tests, env=environment, check=True, timeout=120
     )
