@@ -33,10 +33,9 @@ _RULES = {
     ".still": "display:none",
     ".live": "display:block!important",
     ".card": "border-left:3px solid;padding:1px 0 1px 10px;margin:10px 0",
-    ".bar": "display:inline-block;height:9px;border-radius:2px;padding-left:2px",
     "summary": "cursor:pointer;display:list-item",
-    "pre": "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;max-height:420px;overflow:auto;margin:4px 0;"
-    "padding:8px;border-radius:6px;background:#8882;color:inherit;white-space:pre;word-break:normal",
+    "pre": "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;margin:4px 0;"
+    "padding:8px;border-radius:6px;background:#8882;color:inherit;word-break:normal",
     "table": "border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto",
     "table tbody tr,table tbody tr:nth-child(n)": "background:none",
     # Long selectors, to outweigh Jupyter's own rules for tables.
@@ -46,6 +45,9 @@ _RULES = {
     ".scroll table tr .number": "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums",
     **{kinds: f"color:{hue};color:color-mix(in srgb,{hue} 75%,currentColor)" for kinds, hue in _HUES.items()},
 }
+# A sanitiser keeps an element's own style, so what it cannot do without is written there.
+_BAR_STYLE = "display:inline-block;height:9px;border-radius:2px;padding-left:2px"
+_CODE_STYLE = "max-height:420px;overflow:auto;white-space:pre"
 _STYLE = "".join(
     ",".join(f"div.fusedsl {each}" for each in selectors.split(",")) + f"{{{rule}}}"
     for selectors, rule in _RULES.items()
@@ -77,7 +79,12 @@ def paragraph(text: str, *, lead: str = "", quiet: bool = False) -> str:
 
 def bar(share: float, fill: str, words: str) -> str:
     look = f"width:{_BAR_WIDTH * share:.0f}px;margin-right:{_BAR_WIDTH * (1 - share) + 8:.0f}px"
-    return f'<div><span class="bar" style="{look};background:{fill}"></span>{as_text(words)}</div>'
+    return f'<div><span style="{_BAR_STYLE};{look};background:{fill}"></span>{as_text(words)}</div>'
+
+
+def code(text: str) -> str:
+    """Lines to copy, which wrap at their spaces."""
+    return f'<pre style="white-space:pre-wrap">{as_text(text)}</pre>'
 
 
 def picture(inline: str, standalone: str, description: str) -> str:
@@ -117,20 +124,21 @@ def listing(
     }[part, device == "cpu"]
     lines = (kernel.source if part == "source" else kernel.assembly()).splitlines()
     shown = f"the first {MAX_LINES} of " * (len(lines) > MAX_LINES)
+    text = _highlighted("\n".join(lines[:MAX_LINES]), lexer)
     return (
         f"<details{' open' * unfolded}><summary>{as_text(kernel.name)}: {name}, {shown}{len(lines)} lines"
-        f"</summary><pre>{_highlighted(chr(10).join(lines[:MAX_LINES]), lexer)}</pre></details>"
+        f"</summary><pre style='{_CODE_STYLE}'>{text}</pre></details>"
     )
 
 
-def _highlighted(code: str, lexer: str) -> str:
+def _highlighted(source: str, lexer: str) -> str:
     if (lexers := optional("pygments.lexers")) is None:
-        return as_text(code)
+        return as_text(source)
     # Pygments' own formatter wraps every token, coloured or not, which makes a page several times larger.
     short_names = optional("pygments.token").STANDARD_TYPES
     coloured = {kind.removeprefix(".") for kinds in _HUES for kind in kinds.split(",")}
     return "".join(
         f'<span class="{kind}">{as_text(text)}</span>' if kind in coloured else as_text(text)
-        for token, text in lexers.get_lexer_by_name(lexer).get_tokens(code)
+        for token, text in lexers.get_lexer_by_name(lexer).get_tokens(source)
         for kind in [short_names.get(token)]
     )

@@ -124,7 +124,7 @@ class Panel:
             markup.paragraph(
                 "To keep this schedule, pass schedule=panel.schedule, or copy:", lead=self._title
             ),
-            f"<pre>{markup.as_text(code)}</pre>",
+            markup.code(code),
             markup.table(heads, rows, heads[1:]),
             *(markup.listing(kernel, backend.device, part, unfolded=True) for kernel in kernels),
         ]

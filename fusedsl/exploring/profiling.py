@@ -52,7 +52,8 @@ def profile_of(fused: Any, args: Any, kwargs: Any) -> Profile:
     times: list[float] = []
     tallies, deadline = [], time.perf_counter() + BUDGET_SECONDS
     while len(times) < MIN_ROUNDS or (len(times) < MAX_ROUNDS and time.perf_counter() < deadline):
-        times.append(timed(whole)[0])
+        # The first call after the undecorated one finds the threads asleep, which is no time of Python's.
+        times.append(min(timed(whole)[0], timed(whole)[0]))
         tallies.append(timed(clocked, during=stopwatch.timing(plan.segments)))
         if plain_times and (len(plain_times) < 2 or sum(plain_times) < BUDGET_SECONDS):
             plain_times.append(timed(plain)[0])

@@ -65,4 +65,5 @@ def test_the_views_show_when_run_and_when_sent_to_someone_else(lab, tmp_path):
     pictures, text = lab.find(".jp-OutputArea-output img[alt^='The plan']"), lab.outputs()
     assert len(pictures) == 2 and all(each.get_property("naturalWidth") for each in pictures)
     assert "agrees" in text and "model not found" not in text
+    assert all(bar.size["height"] for bar in lab.browser.find_elements("css selector", ".fusedsl div > span"))
     assert "f64[64,512]" not in text  # which is a label in the pictures
