@@ -20,14 +20,13 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch, request):
     # IPython prints a fault in `_repr_html_` as an output, and lets the cell pass.
     assert not [output for output in outputs if output.output_type == "error"]
     # A widget that was shown and closed again is saved as "model not found".
-    assert sum(WIDGET in output.get("data", {}) for output in outputs) == path.read_text("utf-8").count(
-        ".panel("
-    )
+    widgets = [output for output in outputs if WIDGET in output.get("data", {})]
+    assert len(widgets) == path.read_text("utf-8").count(".panel(")
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
 
 
-def test_all_five_are_saved_with_outputs_and_no_local_path():
-    assert len(NOTEBOOKS) == 5
+def test_all_six_are_saved_with_outputs_and_no_local_path():
+    assert len(NOTEBOOKS) == 6
     for path in NOTEBOOKS:
         cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)
