@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusedsl.support.trees import leaves_of
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing.gradients.autograd import Recorded
 
 
@@ -55,6 +55,11 @@ class FusedCall(torch.autograd.Function):  # type: ignore[misc]
 
 def attached(recorded: Recorded, run_backward: Callable[..., Any]) -> Any:
     """The function's own result."""
+    if recorded.sharing:
+        # Autograd refuses a write to a view that a Function returns. It could not tell the others.
+        leaves = leaves_of(recorded.result)
+        views = {id(leaves[at]): leaves[at][...] for at in recorded.sharing}
+        recorded = recorded._replace(result=map_leaves(lambda x: views.get(id(x), x), recorded.result))
     others = [tensor for tensor in recorded.written if not any(tensor is each for each in recorded.tensors)]
     FusedCall.apply(recorded, run_backward, *recorded.tensors, *others)
     return recorded.result

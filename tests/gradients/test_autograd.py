@@ -102,6 +102,13 @@ def test_a_result_may_be_changed_in_place():
     assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x.exp())
 
 
+def test_results_that_share_memory_may_not_be_changed_in_place():
+    whole, part = fuse(lambda x: (y := x * x, y[1:]))(leaf(4))
+    assert part.data_ptr() == whole[1:].data_ptr()
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        whole.mul_(2)
+
+
 def test_a_write_in_place_is_followed_but_not_to_a_leaf():
     @fuse
     def scale(target, factor):

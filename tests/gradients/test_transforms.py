@@ -148,6 +148,16 @@ def test_a_pullback_has_a_gradient(x):
     assert_allclose(grad(f)(x), np.cos(x) - x * np.sin(x))
 
 
+def test_a_gradient_has_a_profile_but_no_plain_time(x):
+    profile = grad(cubes).profile(x)
+    assert len(profile.rows) == 1 and profile.plain_seconds is None
+
+
+def test_a_gradient_of_lazy_arrays_is_lazy(x):
+    dask_array = pytest.importorskip("dask.array")
+    assert_allclose(grad(cubes)(dask_array.from_array(x, 3)).compute(scheduler="sync"), 3 * x**2)
+
+
 def test_a_gradient_pickles(x):
     assert_allclose(pickle.loads(pickle.dumps(value_and_grad(cubes)))(x)[1], 3 * x**2)
 

@@ -33,6 +33,12 @@ def without_nan(product: Term, factor: Term) -> Term:
     return (factor.equals(0) & product.is_nan()).where(0, product)
 
 
+def _is_ones(node: Node) -> bool:
+    while node.op == "view":
+        node = node.args[0]
+    return node.op == "constant" and float(node.attr) == 1
+
+
 @dataclass(frozen=True, slots=True)
 class Cotangent:
     """That of a half type is float32. That of a complex value holds the cotangents of its two parts."""
@@ -50,6 +56,10 @@ class Cotangent:
         return Cotangent(product, self.zeros)
 
     def __mul__(self, factor: Any) -> Cotangent:
+        if isinstance(factor, Term) and _is_ones(self.term.node):  # so a library can read `factor` itself
+            facts = factor.builder.facts
+            if facts.same_shape(factor.node.shape, self.term.node.shape):
+                return Cotangent(factor, self.zeros)
         return self._scaled("multiply", factor)
 
     def __truediv__(self, divisor: Any) -> Cotangent:
@@ -78,7 +88,7 @@ def summed(term: Term, axes: tuple[int, ...]) -> Term:
 
 def summed_to(term: Term, shape: Shape) -> Term:
     facts, full = term.builder.facts, term.node.shape
-    if full == shape:
+    if facts.same_shape(full, shape):  # a view that only renamed the sizes could cost a copy
         return term
     if len(full) < len(shape):
         return summed_to(term.stretched(term.builder.broadcast_shapes(full, shape)), shape)

@@ -88,6 +88,23 @@ def _overlaid(term: Term, steps: Steps, at: int) -> tuple[Term, Steps, Size]:
     return *_dropped(term, steps, [short]), lowest[long] + lowest[short]
 
 
+def _among_zeros(term: Term, shape: Shape, index_map: IndexMap) -> Term:
+    """For `x[1::2]`, the axis is made as pairs, so that no element has to divide its position."""
+    facts = term.builder.facts
+    split: list[Size] = []
+    places: list[Coordinate] = []
+    for place, extent in zip(index_map, shape, strict=True):
+        axis, by = place.steps[0] if place.steps else (0, 1)
+        if type(by) is int and by > 1 and facts.equal(term.node.shape[axis] * by, extent):
+            split += term.node.shape[axis], by
+            places += along(axis), Coordinate(place.start)
+        else:
+            split.append(extent)
+            places.append(place)
+    whole = patched(term.like(0).stretched(tuple(split)), tuple(places), term)
+    return whole.moved("reshape", shape) if len(split) > len(shape) else whole
+
+
 def _view(step: Step, _: int) -> Cotangent:
     term, source = step.g.term, step.operands[0].node.shape
     facts, starts = term.builder.facts, [start for start, _ in step.attr]
@@ -104,7 +121,7 @@ def _view(step: Step, _: int) -> Cotangent:
     )
     pairs, shape = list(zip(index_map, source, strict=True)), term.node.shape
     if not all(is_whole(each, n, shape) if each.steps else facts.equal(n, 1) for each, n in pairs):
-        return step.g.mapped(lambda _: patched(term.like(0).stretched(source), index_map, term), Zeros.UNUSED)
+        return step.g.mapped(lambda _: _among_zeros(term, source, index_map), Zeros.UNUSED)
     places = {axis: at for at, each in enumerate(steps) for axis in each}
     axes = [places[axis] for axis in range(len(shape))]
     return step.g.mapped(lambda _: term if axes == list(range(len(source))) else spread(term, source, axes))

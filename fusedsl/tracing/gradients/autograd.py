@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class Recorded(NamedTuple):
     result: Any
     stored: tuple[Any, ...]  # what the body left in objects that outlive the call
     labels: tuple[int | None, ...]  # of the leaves of those two
+    sharing: tuple[int, ...]  # which of the result's leaves share their memory with another
     tensors: tuple[Any, ...]
     inputs: tuple[Input, ...]  # for each of those tensors
     written: tuple[Any, ...]  # tensors that were changed in place
@@ -84,6 +86,7 @@ class AutogradLevel(Level):
             result,
             stored,
             tuple(labels.get(node) if node else None for node in nodes),
+            _sharing(result, stored),
             tuple(Proxy(session, storage) for storage in self._inputs),
             tuple(self._inputs.values()),
             tuple(Proxy(session, storage) for storage in written),
@@ -91,6 +94,13 @@ class AutogradLevel(Level):
             tuple(self.records),
             tuple(self.kept_labels),
         )
+
+
+def _sharing(result: Any, stored: Sequence[Any]) -> tuple[int, ...]:
+    arrays = {id(leaf): leaf for leaf in leaves_of((result, stored)) if is_proxy(leaf)}
+    counts = Counter(array._storage for array in arrays.values() if array._storage.original is None)
+    shared = {key for key, array in arrays.items() if counts[array._storage] > 1} - set(map(id, stored))
+    return tuple(at for at, leaf in enumerate(leaves_of(result)) if id(leaf) in shared)
 
 
 def _is_new(leaf: Any, kinds: set[Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import is_float, is_inexact, widened
 from fusedsl.graph.gradients.cotangents import Cotangent
 from fusedsl.graph.terms import Term
@@ -19,11 +20,21 @@ from fusedsl.tracing.gradients.checkpoints import Record
 from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.numbers import as_size, is_number, peek
 from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.session import Session, active
 
 
 def call_user(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The one place where a function that is being differentiated is called."""
     return function(*args, **kwargs)
+
+
+def _tracing() -> Session:
+    if (session := active.get()) is None:
+        raise FusionError(
+            "a gradient needs its function to be traced, but this call runs unfused. "
+            "Pass plain arrays, and not pandas objects, masked arrays or other subclasses"
+        )
+    return session
 
 
 class Layout(NamedTuple):
@@ -43,7 +54,8 @@ class Layout(NamedTuple):
     def gradient(self, held: Held | None) -> Any:
         session, shape = current(), tuple(map(as_size, self.shape))
         term = read(held.array) if held else Term.number(session, 0, self.dtype)
-        term = _conjugate(term).cast(self.dtype).stretched(shape)
+        term = _conjugate(term).cast(self.dtype)
+        term = term if session.facts.same_shape(term.node.shape, shape) else term.stretched(shape)
         order = self.order and tuple(map(int, self.order))
         return fresh(term if term.node.device else term.placed(self.device), order, scalar=self.is_scalar)
 
@@ -135,7 +147,7 @@ def gradient(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    session, positions = current(), _positions(argnums, len(args))
+    session, positions = _tracing(), _positions(argnums, len(args))
     layouts: dict[int, list[Layout]] = {at: [] for at in positions}
     with session.tape.level() as level:
         marked = [_marked(level, x, at, layouts[at]) if at in layouts else x for at, x in enumerate(args)]
@@ -169,7 +181,7 @@ class History(NamedTuple):
 
 
 def forward(function: Callable[..., Any], /, *args: Any) -> tuple[Any, History]:
-    session = current()
+    session = _tracing()
     layouts: list[Layout] = []
     with session.tape.level() as level:
         result = call_user(function, [_marked(level, x, at, layouts) for at, x in enumerate(args)], {})
@@ -184,7 +196,7 @@ def forward(function: Callable[..., Any], /, *args: Any) -> tuple[Any, History]:
 
 def pull(history: History, cotangents: Sequence[Any]) -> list[Any]:
     """From a cotangent for each leaf of the result, to a gradient for each leaf of the arguments."""
-    backward = Backward(current())
+    backward = Backward(_tracing())
     for layout, cotangent in zip(history.results, cotangents, strict=True):
         if layout is None or cotangent is None:
             continue
