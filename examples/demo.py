@@ -1,4 +1,4 @@
-"""Fuse a few formulas, a whole program and a gradient on the best device present, check them, and show what was made."""
+"""Fuse some formulas, a whole program and a gradient on the best device present, and check and time them."""
 
 import sys
 import timeit
