@@ -57,6 +57,7 @@ class Way(NamedTuple):
     hoisted: float
     hoisted_vectors: int  # loaded once and held in registers through the sweep
     by_lane: bool  # some access is made a lane at a time, which takes a lot of code
+    stores_points: bool  # straight to memory, so a line's last vector may need a masked store
     shares_loads: bool  # neighbouring rows read the same vectors, as in pairwise distances
 
 
@@ -214,7 +215,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         for value, along in zip(body.values, varying, strict=True)
     )
     hoisted += LINE_OVERHEAD * len(passes.sweeps)
-    return Way(axes, across, tile_axis, step, hoisted, held, by_lane, shares)
+    stores = any(store.level == "point" and store.access not in stored for store in body.stores)
+    return Way(axes, across, tile_axis, step, hoisted, held, by_lane, stores, shares)
 
 
 def _fold_cycles(body: Body, at: int) -> float:
@@ -229,8 +231,8 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool, ta
     axes, extent = way.axes, extents[way.axes.vector]
     vectors = ceil_div(extent, lanes)
     rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
-    is_masked = pointwise and extent % lanes and not (way.across and way.tile_axis is not None)
-    masked = rows * steps // extent * MASKED_STEP if is_masked and not target.masks_memory(1) else 0
+    is_masked = way.stores_points and extent % lanes and not target.masks_memory(1)
+    masked = rows * steps // extent * MASKED_STEP if is_masked else 0
     if not way.across:
         lines = steps // extent
         cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
