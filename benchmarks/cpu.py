@@ -20,6 +20,7 @@ from functools import partial
 
 import numpy as np
 import workloads
+from shapes import SHAPES
 from workloads import ELEMENTS, Workload, agrees, as_tuple, normal, reference
 
 import fusedsl
@@ -44,6 +45,7 @@ def coordinates(rng, scale):
 WORKLOADS = {name: workload for name, workload in workloads.WORKLOADS.items() if "half" not in name} | {
     "great_circle": Workload(great_circle, coordinates),
     "logistic_loss_double": Workload(logistic_loss, workloads.rows_of((1024,), matrices=2, dtype="float64")),
+    **{name: SHAPES[name] for name in ("powers_double", "unit_vectors")},
 }
 
 # numexpr takes text. These are the workloads that are one elementwise formula in a, b, c and d.

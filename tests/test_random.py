@@ -108,6 +108,12 @@ def test_a_monte_carlo_mean_stores_no_samples():
     assert pi(default_rng(0), 10**6) == pytest.approx(np.pi, abs=0.01)
 
 
+def test_a_draw_of_a_fixed_size_fuses():
+    mean = fusedsl.fuse(lambda rng: rng.random(10**5).mean())
+    assert [segment.kind for segment in mean.plan(default_rng(0)).segments] == ["reduction"]
+    assert mean(default_rng(0)) == pytest.approx(default_rng(0).random(10**5).mean(), 1e-14)
+
+
 @pytest.mark.parametrize(
     ("name", "law"),
     [

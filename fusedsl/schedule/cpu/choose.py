@@ -223,8 +223,8 @@ def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1
     spills = way.hoisted_vectors * unroll > target.vector_registers // 2
-    by_lane = (way.by_lane or body.scatters) and not waits
-    return 1 if short or spills or by_lane or body.scans else unroll
+    by_lane = (way.by_lane or body.scatters or body.scans) and not waits
+    return 1 if short or spills or by_lane else unroll
 
 
 @lru_cache(BODIES_REMEMBERED)
