@@ -28,6 +28,10 @@ UNROLLS = (1, 2, 4, 8)
 ROW_TILES = (1, 2, 4, 8)
 # (most instructions, registers per value): longer bodies have enough independent work, and compile slowly.
 UNROLL_BY_SIZE = ((70, 4), (220, 2))
+# A long chain fills the processor's queues by itself, so only unrolling runs another beside it. That repays
+# its compile time where there is much work.
+UNROLL_LONG_CHAINS = ((600, 4), (1500, 2))
+LONG_CHAIN, MUCH_WORK = 40, 1 << 26
 MAX_LANES = 128
 ROW_TILE = 4
 ROW_TILE_INSTRUCTIONS = 40
@@ -163,7 +167,7 @@ def _ranked_ways(nest: Nest, target: CpuTarget) -> list[tuple[float, Way]]:
         for way in ways(body, classify(nest)[0], lanes)
         if not way.across or way.tile_axis is None or _is_short(nest, way.axes)
     ]
-    costed = [(estimate(way, geometry.extents, lanes, pointwise), way) for way in options]
+    costed = [(estimate(way, geometry.extents, lanes, pointwise, target), way) for way in options]
     return sorted(costed, key=lambda pair: pair[0])
 
 
@@ -180,7 +184,8 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     if way.tile_axis is not None and way.across:
         turned = turned_loads(body, layout, axes.vector, way.tile_axis)
         save = len(plan_passes(body, layout, axes, True, turned).saved) > len(turned)
-        return LoopSchedule(axes.vector, True, save=save, prefetch=prefetch, turned=True)
+        unroll = 1 if body.kind == "pointwise" else min(unroll, 2)  # a fold waits for its last step
+        return LoopSchedule(axes.vector, True, unroll, save=save, prefetch=prefetch, turned=True)
     if way.tile_axis is not None:
         return TransposeSchedule(axes.vector, way.tile_axis, unroll, prefetch, stream)
 
@@ -211,12 +216,15 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
 def _unroll(nest: Nest, target: CpuTarget, way: Way) -> int:
     body, extents = nest.body, nest.geometry.extents
     lanes, instructions = register_lanes(body, target), profile(body).instructions
-    unroll = next((unroll for most, unroll in UNROLL_BY_SIZE if instructions <= most), 1)
+    waits = profile(body).chain >= LONG_CHAIN and prod(extents) * instructions >= MUCH_WORK
+    limits = UNROLL_LONG_CHAINS if waits else UNROLL_BY_SIZE
+    unroll = next((unroll for most, unroll in limits if instructions <= most), 1)
     unroll = min(unroll, MAX_LANES // lanes)
     # A line too short for the wide loop would only pay for compiling it. Flat kernels serve all sizes.
     short = extents[way.axes.vector] < lanes * unroll and len(extents) > 1
     spills = way.hoisted_vectors * unroll > target.vector_registers // 2
-    return 1 if short or spills or way.by_lane or body.scans or body.scatters else unroll
+    by_lane = (way.by_lane or body.scatters or body.scans) and not waits
+    return 1 if short or spills or by_lane else unroll
 
 
 @lru_cache(BODIES_REMEMBERED)
