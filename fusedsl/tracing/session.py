@@ -168,7 +168,10 @@ class Session(Builder):
 
     def close(self) -> None:
         """From here on, a proxy that is left forwards to its real array."""
-        self.is_open, self.changed, self.behind_copies = False, {}, []
+        for proxy in list(self.views.values()) if self.is_open else ():
+            proxy._steps = tuple(step.evaluated(self.facts.peek) for step in proxy._steps)
+        self.is_open, self.changed, self.behind_copies, self.written = False, {}, [], {}
+        self.tape.levels.clear()
         self._next_program()
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

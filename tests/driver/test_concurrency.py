@@ -17,7 +17,7 @@ from support.marks import heavy_on_cuda
 
 import fusedsl
 from fusedsl import fuse
-from fusedsl.driver import caches
+from fusedsl.driver import caches, trees
 from fusedsl.graph import symbolic
 from fusedsl.runtime import kernel_cache
 from fusedsl.runtime.cpu import compiler
@@ -51,7 +51,7 @@ def eager_thread_switches():
 def test_sixteen_threads_call_compile_and_evict_at_once(device, monkeypatch, tmp_path, eager_thread_switches):
     monkeypatch.setenv("FUSEDSL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernel_cache, "MAX_KERNELS", 2)
-    monkeypatch.setattr(caches, "MAX_TRACES", 2)
+    monkeypatch.setattr(trees, "MAX_STRETCHES", 4)
     kernel_cache.clear()
     functions = [fuse(centred, cache_size=3), fuse(with_a_break, cache_size=3)]
 
@@ -192,8 +192,9 @@ def assert_nothing_is_held(device):
                 "api/function",
                 "driver/caches",
                 "driver/pipeline",
-                "tracing/body",
-                "tracing/trace",
+                "driver/lookups",
+                "tracing/capture/body",
+                "tracing/replay/tree",
                 "runtime/kernel_cache",
                 "runtime/cuda/driver",
             ),

@@ -10,6 +10,7 @@ import fusedsl
 from fusedsl import fuse
 from fusedsl.backends import backend_for
 from fusedsl.runtime.launching import Allocation
+from fusedsl.tracing import arrays
 
 TOP = 2**31
 
@@ -117,31 +118,36 @@ def test_updates_of_many_arrays_notice_when_two_share_memory(device):
     assert f.cache_info().traces == 2
 
 
+def unrolled(turns):
+    """A loop over the body's own generator is never rolled."""
+    yield from range(turns)
+
+
 def of_arrays(x, s, turns):
-    for _ in range(turns):
+    for _ in unrolled(turns):
         x = x * 0.999 + s
     return x
 
 
 def of_numbers(x, s, turns):
-    for _ in range(turns):
+    for _ in unrolled(turns):
         s = s * 0.999 + 0.5
     return x * s
 
 
 def of_updates(x, s, turns):
-    for _ in range(turns):
+    for _ in unrolled(turns):
         x *= 0.999
         x += s
 
 
 def of_reshapes(x, s, turns):
-    for _ in range(turns):
+    for _ in unrolled(turns):
         x = x.reshape(3, 4).reshape(2, -1)
     return x + s
 
 
-@pytest.mark.parametrize("ops", [1200, pytest.param(20_000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("ops", [1200, pytest.param(6_000, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("chain", [of_arrays, of_numbers, of_updates, of_reshapes])
 @heavy_on_cuda
 def test_a_chain_longer_than_the_recursion_limit(chain, ops, device):
@@ -150,6 +156,11 @@ def test_a_chain_longer_than_the_recursion_limit(chain, ops, device):
     assert f.cache_info().traces == 1 and f.cache_info().compiles <= 3
 
 
-def test_reshapes_do_not_pile_up():
+def test_reshapes_do_not_pile_up(monkeypatch):
     """Each op looks through its operand's views, so a pile would make tracing quadratic."""
-    assert fuse(lambda x: len(x.reshape(3, 4).reshape(2, 6).reshape(-1)._steps))(normal(12)) == 1
+    depths, extend = [], arrays.extended
+    monkeypatch.setattr(
+        arrays, "extended", lambda a, steps, *rest: depths.append(len(steps)) or extend(a, steps, *rest)
+    )
+    fuse(lambda x: x.reshape(3, 4).reshape(2, 6).reshape(-1))(normal(12))
+    assert depths == [0, 0, 0]

@@ -5,7 +5,7 @@ import zlib
 import numba
 import numpy as np
 import pytest
-import scipy.ndimage
+import scipy.linalg
 from support.compare import assert_same, check, normal
 
 import fusedsl
@@ -119,7 +119,7 @@ def test_a_view_from_a_library_sees_later_writes():
 
 
 @pytest.mark.parametrize(
-    "opaque", [zlib.crc32, numba.njit(lambda a: a.max()), scipy.ndimage.laplace, np.subtract.reduce]
+    "opaque", [zlib.crc32, numba.njit(lambda a: a.max()), scipy.linalg.blas.snrm2, np.subtract.reduce]
 )
 def test_compiled_code_gets_real_arrays(opaque, device):
     plan = check(lambda x: opaque(x * 2) + x, X, device=device)

@@ -1,4 +1,4 @@
-"""Stand-ins that leave their trace, their thread or their function are right, or say what is wrong."""
+"""Stand-ins that leave their trace, their thread or their function act as the real things."""
 
 import queue
 import sys
@@ -9,7 +9,7 @@ import pytest
 from support.compare import assert_same, check, normal
 from support.marks import heavy_on_cuda
 
-from fusedsl import FusionError, fuse
+from fusedsl import fuse
 
 X = normal(6)
 
@@ -22,14 +22,10 @@ def smuggled(function, *args):
 
 
 @pytest.mark.parametrize("make", [lambda x: x, lambda x: x[1:], lambda x: x * 2, np.sum, lambda x: x[x > 0]])
-def test_every_use_of_an_array_that_outlived_its_call_raises(make):
-    stale = smuggled(make, X)
-    uses = [np.asarray, repr, np.sum, lambda a: X + a, lambda a: a.T, fuse(np.negative)]
-    uses += [lambda a: fuse(lambda x: x + a)(X), lambda a: fuse(lambda x: a)(X)]
-    uses += [lambda a: fuse(lambda x: np.add(x, x, out=a))(X), lambda a: fuse(lambda x: np.sort(x, a))(X)]
-    for use in uses:
-        with pytest.raises(FusionError, match="kept after the call"):
-            use(stale)
+def test_an_array_that_outlives_its_call_is_a_real_one(make):
+    kept = smuggled(make, X)
+    assert type(kept) is type(make(X))
+    assert_same(kept, make(X))
 
 
 def test_a_number_that_outlived_its_call_is_its_value():
@@ -65,9 +61,8 @@ def across_traces(give, use):
 
 
 @pytest.mark.parametrize("use", [np.add, lambda own, other: other + own, lambda own, other: other])
-def test_an_array_of_another_trace_is_refused(use):
-    with pytest.raises(FusionError, match="another fused function"):
-        across_traces(np.exp, use)
+def test_an_array_of_another_trace_is_its_value(use):
+    assert_same(across_traces(np.exp, use), use(normal(6, seed=1), np.exp(X)))
 
 
 def test_a_number_of_another_trace_is_its_value():
@@ -75,7 +70,7 @@ def test_a_number_of_another_trace_is_its_value():
     assert_same(got, 5 * normal(6, seed=1)[:5] + 11)
 
 
-def test_threads_that_the_body_starts_share_its_trace():
+def test_threads_that_the_body_starts_get_real_arrays():
     weights = normal(6, seed=2)
 
     def threaded(x):

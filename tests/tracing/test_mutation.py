@@ -172,7 +172,7 @@ def test_results_follow_the_order_of_their_inputs():
         assert f(a, b).strides == f.__wrapped__(a, b).strides
 
 
-def test_an_error_leaves_the_arguments_alone(device):
+def test_an_error_leaves_the_arguments_as_numpy_does(device):
     def bad_shape(x, ids):
         x += 1
         return x + x[1:]
@@ -187,7 +187,7 @@ def test_an_error_leaves_the_arguments_alone(device):
         x, ids = placed((normal(4), np.array([0, 1, 9, 2])), device)
         with pytest.raises(error):
             fuse(function)(x, ids)
-        np.testing.assert_array_equal(fetched(x), normal(4))
+        np.testing.assert_array_equal(fetched(x), normal(4) + (function is bad_shape))
 
 
 def test_writes_before_the_bodys_own_exception_stand():

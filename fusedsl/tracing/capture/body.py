@@ -80,13 +80,15 @@ def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Exe
                 session.slots.export_guards({})
                 session.recorder.keep(RunPlain(unwind.reason))
             return RunPlain(unwind.reason)
-        error = unwind.error
+        error, unwind.error = unwind.error, None
     finally:
         active.set(outer)  # first, so that not even Ctrl-C leaves this session active
         gate.effort()
-        gate.outermost = session.unwinding = None
-        session.close()
-    raise error
+        gate.close()
+    try:
+        raise error
+    finally:
+        del error  # or its traceback would keep this frame's arrays alive
 
 
 def _run(body: Body, gate: Gate) -> Any:

@@ -61,6 +61,9 @@ class Objects:
         self._entries: dict[int, Entry] = {}  # by the ids of the real object and of what is seen
         self._admitted: dict[Expr, Any] = {}
 
+    def forget(self) -> None:
+        self._entries, self._admitted = {}, {}
+
     def find(self, value: Any) -> Entry | None:
         entry = self._entries.get(id(value))
         if entry is None and issubclass(type(value), type | ModuleType) and not is_constant(value):

@@ -62,6 +62,12 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
             a, b = gate.opened(a), gate.opened(b)  # a sequence is repeated
         return function(a, b)
     if not all(is_simple):
+        x, y = (
+            gate.as_operand(each, None) if is_proxy(a) or is_proxy(b) else gate.plain_number(each)
+            for each in (a, b)
+        )
+        if all(is_number(each) or is_proxy(each) for each in (x, y)) and (x is not a or y is not b):
+            return _binary(function, gate, x, y)
         return (
             UNKNOWN if isinstance(a, Remade) or isinstance(b, Remade) else _by_methods(gate, function, a, b)
         )

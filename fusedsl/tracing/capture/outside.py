@@ -31,6 +31,7 @@ from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Break, Session, untraced
 from fusedsl.tracing.sites import current_site, is_handled, users_frame
+from fusedsl.tracing.storage import evaluated_view
 
 _KNOW_DEVICES = ("numba", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
 _SHALLOW = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
@@ -296,8 +297,6 @@ class Outside:
             settler.frame(frame)
         for value in values:
             settler(value)
-        for proxy in list(session.views.values()):
-            proxy._steps = tuple(step.evaluated(session.facts.peek) for step in proxy._steps)
         for state in self.errstates:
             state.tell_numpy()
         self.settler = settler
@@ -320,7 +319,19 @@ class Outside:
     def _real(self, proxy: Proxy) -> Any:
         if not is_untraced(proxy) and proxy._storage.real is None:
             raise FusionError("this array was made inside a fused function, and never computed")
+        if self.outermost is None:  # the call has ended
+            array = evaluated_view(proxy._storage.real, proxy._steps, int, writeable=proxy._writeable)
+            return array[()] if proxy._is_scalar else array
         return self.recorder.value(self.delivered(self.recipes.leaving(proxy, Form.RESULT)))
+
+    def close(self) -> None:
+        """Lets go of all that the call was given. The session and this refer to each other, so both live on."""
+        self.session.close()
+        self.outermost = self.session.unwinding = None
+        self.recorder.forget()
+        self.objects.forget()
+        self.recipes, self.journal = Recipes(self.session, self.objects), Journal(self.objects, self.commit)
+        self.settler, self._copies = Settler(self.objects, self._real), {}
 
     def forwarded(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Serves a proxy that met code which has no hooks."""

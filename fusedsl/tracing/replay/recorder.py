@@ -52,6 +52,10 @@ class Recorder:
         """Whether it is fast-forwarding."""
         return bool(self._done or self._error)
 
+    def forget(self) -> None:
+        self.values, self._error = [], None
+        self._facts.forget_inputs()
+
     def step_count(self) -> int:
         return sum(len(stretch.checks) + len(stretch.effects) for stretch in self._path)
 
