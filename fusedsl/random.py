@@ -12,7 +12,6 @@ from fusedsl.api.function import fuse
 from fusedsl.graph.dtypes import FLOAT32, FLOAT64
 from fusedsl.graph.philox import stream_word
 from fusedsl.tracing.rules import draws
-from fusedsl.tracing.session import active
 
 __all__ = ["Generator", "default_rng"]
 
@@ -80,9 +79,7 @@ class Generator:
         return out
 
     def _next(self, draw: Callable[..., Any], size: Any, dtype: Any, *parameters: Any) -> Any:
-        args = self.key, self.draws, size, dtype, *parameters
-        # A fused function joins a trace only if it is given something traced, and a fixed size is not.
-        result = draw(*args) if (session := active.get()) and session.is_open else _drawn(draw, *args)
+        result = _drawn(draw, self.key, self.draws, size, dtype, *parameters)
         self.draws += 1
         return result
 

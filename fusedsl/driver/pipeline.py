@@ -149,7 +149,7 @@ class KernelExecutor:
             raise TypeError("a spec has no data: pass it to .plan(), or call with real arrays")
         return self.driver.adapter(self, array) if self.driver and self.driver.adapter else None
 
-    def loop_runner(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings) -> LoopRunner:
+    def loop_runner(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings) -> Any:
         options, caches, place = self.options, self.caches, self.segment_count
 
         def trace(tree: Tree, stop: Stop) -> Any:
@@ -161,7 +161,7 @@ class KernelExecutor:
         key = loop, id(names), surroundings, place if options.schedule else 0
         return caches.loops.get(key) or caches.loops.setdefault(
             key, LoopRunner(loop, names, surroundings, trace)
-        )  # type: ignore[no-any-return]
+        )
 
     # Plan
 

@@ -41,7 +41,7 @@ def run(
         where = f" for the function at {code.co_filename}:{code.co_firstlineno}" if code else ""
         raise FusionError(f"strict=True{where}, but {reason}")
     _log.info("%s runs unfused: %s", getattr(function, "__name__", function), reason)
-    if not any(_is_foreign(type(x)) or is_container(type(x)) for x in (*args, *kwargs.values())):
+    if not any(_is_foreign(kind) or is_container(kind) for kind in map(type, (*args, *kwargs.values()))):
         return function(*args, **kwargs)
     leaves = {id(leaf): leaf for leaf in leaves_of((args, kwargs))}.values()
     on_host = functools.partial(by_way_of_host, operator.call, overwrite, function)

@@ -11,11 +11,11 @@ import numpy as np
 
 from fusedsl.backends import backend_for
 from fusedsl.graph.node import Operation
-from fusedsl.runtime.arrays import is_traceable, may_overlap
+from fusedsl.runtime.arrays import may_overlap
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import lazy
-from fusedsl.tracing.arrays import constant_array, current
+from fusedsl.tracing.arrays import current
 from fusedsl.tracing.numbers import force, operand_of
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import MUTATORS
@@ -95,8 +95,11 @@ def _run_by_numpy(
         arrays = [
             each for each in leaves_of(result) if not isinstance(each, np.generic | np.dtype | int | float)
         ]
-        if all(is_traceable(each) and not any(may_overlap(each, base) for base in bases) for each in arrays):
-            return map_leaves(lambda each: constant_array(each) if is_traceable(each) else each, result)
+        are_new = all(
+            type(x) is np.ndarray and not any(may_overlap(x, base) for base in bases) for x in arrays
+        )
+        if are_new and not any(each.dtype.hasobject for each in arrays):
+            return session.outside.adopted(result)
     if mutates:
         named = [args[0]] if function in MUTATORS and args else leaves_of(kwargs.get("out"))
         for proxy in [each for each in named if is_proxy(each)] or proxies:

@@ -28,7 +28,7 @@ from fusedsl.tracing.sites import Site, current_site
 
 MAX_KNOWN_SIZE = 4096
 MAX_OPS_IN_A_GRAPH = 2_000  # past this, what was recorded runs, and the function goes on in pieces
-_NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+_NO_VALUE = np._NoValue
 _NEVER_FAIL = ("sort", "argsort", "matmul", "dot", "einsum", "median", "nanmedian")  # of the library's ops
 
 

@@ -42,7 +42,7 @@ def rehearse(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 def _likeness(value: Any) -> Any:
     if not is_proxy(value):
         value = peek(value)
-        is_large = isinstance(value, int | float | np.integer) and not abs(value) <= _MAX_EXTENT
+        is_large = isinstance(value, int | float | np.integer) and not -_MAX_EXTENT <= value <= _MAX_EXTENT
         return type(value)(_MAX_EXTENT) if is_large else value
     if "_storage" not in vars(value):  # a selection, whose length is not known yet
         return np.ones((2,) * value.ndim, value.dtype)

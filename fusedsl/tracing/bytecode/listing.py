@@ -64,7 +64,7 @@ def disassembled(code: CodeType) -> tuple[Bytecode, list[Line]]:
     handler = None
     for item in list.__iter__(header):
         if isinstance(item, TryBegin):
-            handler = Handler(item.target, item.stack_depth, item.push_lasti)  # type: ignore[arg-type]
+            handler = Handler(item.target, item.stack_depth, item.push_lasti)
         elif isinstance(item, TryEnd):
             handler = None
         elif isinstance(item, Label):

@@ -117,7 +117,7 @@ class Loop:
         )
         changed = {line.arg for line in body if line.name in ("STORE_FAST", "DELETE_FAST")}
         read = {line.arg for line in body if _uses(line)}
-        self._results = [sorted(changed & flow.live.get(at, set())) for at in self._exits]  # type: ignore[arg-type]
+        self._results = [sorted(changed & flow.live.get(at, set())) for at in self._exits]
         self.carried = self._results[AGAIN]
         self.parameters = [*self.carried, *sorted((read & flow.live[head]) - changed)]
         cells = {line.arg.name for line in body if isinstance(line.arg, CellVar | FreeVar)}
@@ -193,7 +193,7 @@ class Loop:
         header.filename, header.first_lineno = self.code.co_filename, self.code.co_firstlineno
         header.argnames, header.freevars = [*stacked, *self.parameters], self.cells
         header.argcount = len(header.argnames)
-        header.flags = inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS | inspect.CO_NESTED  # type: ignore[assignment]
+        header.flags = inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS | inspect.CO_NESTED
         return assembled(header, new, self.code.co_stacksize + self.code.co_nlocals + 4)
 
     # In the function that has it
@@ -280,7 +280,7 @@ def with_entrances(code: CodeType, lines: list[Line], through: Through) -> list[
     }
     new: list[Line] = []
     for at, line in enumerate(lines):
-        loop, again = loops.get(flow.place.get(line.target, -1), (None, None))  # type: ignore[arg-type]
+        loop, again = loops.get(flow.place.get(line.target, -1), (None, None))
         new += [Line("LABEL", labels[at])] if at in labels else []
         new += [replace(line, arg=again) if loop and loop.repeats_from(at) else line, *entrances.get(at, ())]
     return new

@@ -55,7 +55,7 @@ def store(gate: Gate, array: Proxy, name: Any, value: Any) -> Any:
     if name in ("real", "imag") and array.dtype.kind == "c" and not array._is_scalar:
         return operator.setitem(getattr(array, name), ..., value)
     if name == "flat" and not array._is_scalar:
-        return operator.setitem(Flat(array), slice(None), value)
+        return Flat(array).__setitem__(slice(None), value)
     if array._kind():
         return gate.call_externally(setattr, (array, name, value), {}, only_holds=True)
     if name not in ("real", "imag", "shape", "dtype", "strides"):

@@ -182,7 +182,7 @@ def _blank(new: Any, gate: Gate, kind: Any, /, *args: Any, **kwargs: Any) -> Any
     return new(kind, *args, **kwargs) if isinstance(kind, type) and not hasattr(kind, "__del__") else UNKNOWN
 
 
-@handles_each(object.__init__, *(each.__init__ for each in _EXCEPTIONS))  # type: ignore[misc]
+@handles_each(object.__init__, *(each.__init__ for each in _EXCEPTIONS))
 def _initialise(init: Any, gate: Gate, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_outside = init is not object.__init__ and gate.objects.find(instance)
     return UNKNOWN if is_outside else init(instance, *args, **kwargs)

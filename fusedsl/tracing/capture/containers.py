@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import operator
-from types import MappingProxyType, SimpleNamespace
+from types import FunctionType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 from fusedsl.support.trees import map_leaves
@@ -33,7 +33,7 @@ def _methods(names: str, *kinds: type) -> set[Any]:
 @handles(ops.as_key)
 def as_key(gate: Gate, key: Any, /) -> Any:
     """What an own dict or set may hold for it."""
-    kind = type(key)
+    kind: Any = type(key)
     if is_proxy(key):
         return force(gate.as_number(key)) if key._is_scalar else key
     if is_plain_tuple(kind) and not gate.is_shut(key):
@@ -59,7 +59,9 @@ def _key_operand(gate: Gate, key: Any) -> Any:
     leaves = gate.leaves(key) if type(key) is tuple else [key]
     for leaf in leaves:
         is_identity = gate.objects.find(leaf) and (
-            type(leaf).__hash__ is object.__hash__ or isinstance(leaf, enum.Enum)
+            (not overrides(type(leaf), "__hash__")
+            and compiled_base(type(leaf)) in (object, type, FunctionType))
+            or isinstance(leaf, enum.Enum)
         )
         if is_proxy(leaf) or not (type(leaf) is SymbolicNumber or is_fixed(leaf) or is_identity):
             return MISSING
@@ -196,7 +198,7 @@ def _get(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> Any:
 @handles(*_methods("setdefault", *MAPPINGS))
 def _set_default(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> Any:
     if not gate.call(dict.__contains__, mapping, key):
-        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, default)  # type: ignore[attr-defined]
+        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, default)
     return gate.call(dict.__getitem__, mapping, key)
 
 
@@ -241,7 +243,7 @@ def _update(gate: Gate, mapping: Any, other: Any = (), /, **named: Any) -> Any:
         _as_mapping(gate, other).items() if gate.call(hasattr, other, "keys") else as_iterable(gate, other)
     )
     for key, value in (*(as_iterable(gate, pair) for pair in pairs), *named.items()):
-        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, value)  # type: ignore[attr-defined]
+        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, value)
     return None
 
 

@@ -25,7 +25,8 @@ _GENERAL = compile("lambda callee, /, *args, **kwargs: callee(*args, **kwargs)",
 
 def caller_at(code: Any, line: int, names: dict[str, Any], *, has_keywords: bool) -> Caller:
     """Makes its calls from that line of that code, as far as tracebacks and warnings can tell."""
-    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_qualname": code.co_qualname}
+    name = f"<fused {code.co_name}>"  # so that a profile does not take it for a run of the body
+    place = {"co_filename": code.co_filename, "co_name": name, "co_qualname": name}
     template = _GENERAL if has_keywords else _POSITIONAL
     # Each entry of the table says: up to eight instructions on the same line, with no columns.
     count = len(template.co_code) // 2

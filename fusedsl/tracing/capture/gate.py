@@ -50,7 +50,23 @@ _ARITHMETIC = [
         for form in ("", "r")
         for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
     ),
-    *(f"__{name}__" for name in ["eq", "ne", "lt", "le", "gt", "ge", "index", "int", "float", "array", "array_ufunc", "array_priority"]),
+    *(
+        f"__{name}__"
+        for name in [
+            "eq",
+            "ne",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+            "index",
+            "int",
+            "float",
+            "array",
+            "array_ufunc",
+            "array_priority",
+        ]
+    ),
 ]
 SEQUENCES, SETS = (list, tuple), (set, frozenset)
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
@@ -171,7 +187,7 @@ class Gate(Outside):
 
     def opened(self, value: Any, *, wholly: bool = False, most: float = math.inf) -> Any:
         """An own copy of an outside container of at `most` that many items, and `wholly` of those inside it."""
-        kind = type(value)
+        kind: Any = type(value)
         if self.is_shut(value) and (not hasattr(kind, "__len__") or len(self.objects.real(value)) <= most):
             if kind in (*SEQUENCES, *SETS):
                 items = self.call(ops.iterator, value)
@@ -184,7 +200,7 @@ class Gate(Outside):
             elif wholly and most == math.inf and dataclasses.is_dataclass(kind):
                 names: Any = children(value)[0]
                 value = assemble(kind, names, [self.call(getattr, value, name) for name in names])
-        if not wholly or not is_container(type(value)) or self.is_shut(value):
+        if not wholly or not is_container(kind) or self.is_shut(value):
             return value
         keys, items = children(value)
         inner = [self.opened(each, wholly=True, most=most) for each in items]
@@ -213,10 +229,18 @@ class Gate(Outside):
         return methods.on_values(methods.element, value)
 
     def adopted(self, result: Any) -> Any:
-        """With proxies for the arrays that NumPy made of constants."""
-        return map_leaves(
-            lambda x: constant_array(x) if type(x) is np.ndarray and is_traceable(x) else x, result
-        )
+        """With something new for each call in place of the arrays that NumPy made of constants."""
+
+        def adopt(leaf: Any) -> Any:
+            if type(leaf) is not np.ndarray:
+                return leaf
+            return (
+                constant_array(leaf)
+                if is_traceable(leaf)
+                else self.objects.admit(self.recorder.build(np.copy, leaf), "a constant")
+            )
+
+        return map_leaves(adopt, result)
 
     def as_operands(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """With own sequences in place of outside ones, or arrays in place of long ones."""

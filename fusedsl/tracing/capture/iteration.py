@@ -77,7 +77,7 @@ def _has_fixed_steps(expr: Any) -> bool:
 
 
 def _resumed(items: Any, position: int) -> Iterator[Any]:
-    iterator = iter(items)
+    iterator: Iterator[Any] = iter(items)
     next(itertools.islice(iterator, position, position), None)
     return iterator
 
@@ -123,7 +123,7 @@ def _keys(gate: Gate, container: Any) -> Any:
 
 
 def _listed(container: Any) -> tuple[Any, ...]:
-    return tuple(container if type(container) is dict else compiled_base(type(container)).__iter__(container))  # type: ignore[attr-defined]
+    return tuple(container if type(container) is dict else compiled_base(type(container)).__iter__(container))
 
 
 @handles_each(*{getattr(kind, name) for kind in MAPPINGS for name in ("keys", "values", "items")})
@@ -287,7 +287,7 @@ def _extreme(function: Any, gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
 
 @handles(sorted)
 def _sorted(gate: Gate, items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
-    def compare(a: Any, b: Any) -> int:
+    def compare(a: Any, b: Any) -> Any:
         return -gate.call(operator.truth, gate.call(operator.lt, a[0], b[0]))  # a sort asks only for `<`
 
     if is_long(gate, items):

@@ -19,7 +19,7 @@ from fusedsl.tracing.proxy import is_proxy
 
 ALWAYS_UNROLLED = 4  # turns
 MAX_UNROLLED = 32
-MAX_UNROLLED_IF_GIVEN = 8  # where the count is a number that may differ in the next call
+MAX_UNROLLED_IF_VARYING = 8  # where the count is an argument, or a size that has been seen to change
 MAX_UNROLLED_OPS = 256
 
 
@@ -59,10 +59,12 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
         has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(
             loop, peek(count)
         ) != peek(count)
-        most = ALWAYS_UNROLLED if has_changed else MAX_UNROLLED_IF_GIVEN if varies(count) else MAX_UNROLLED
+        if varies(count):
+            return bool(peek(count) > (ALWAYS_UNROLLED if has_changed else MAX_UNROLLED_IF_VARYING))
+        most = MAX_UNROLLED_IF_VARYING if has_changed else MAX_UNROLLED
         return bool(peek(count) > most)
 
-    return recorder.choose(decide)
+    return bool(recorder.choose(decide))
 
 
 @handles(ops.roll)
@@ -99,4 +101,6 @@ def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: 
         gate.settle([])
     if exit_taken != AGAIN or loop.is_for:
         return exit_taken, state
-    return loop.first_exit(state) or session.executor.stop_short("how a loop ends depends on its values")
+    if (outcome := loop.first_exit(state)) is None:
+        session.executor.stop_short("how a loop ends depends on its values")
+    return outcome

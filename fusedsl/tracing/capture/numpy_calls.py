@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.runtime.arrays import is_traceable
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import methods
 from fusedsl.tracing.capture.gate import SEQUENCES, UNKNOWN, Gate, handles
@@ -129,7 +128,10 @@ def _call(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
 def _folded(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = map_leaves(force, (args, kwargs))
     result = untraced(gate.under_errstate(function), *args, **kwargs)
-    if all(is_fixed(each) or is_traceable(each) for each in gate.leaves(result)):
+    if all(
+        is_fixed(each) or (type(each) is np.ndarray and not each.dtype.hasobject)
+        for each in gate.leaves(result)
+    ):
         return gate.adopted(result)
     return gate.call_externally(function, args, kwargs, is_isolated=True)
 
@@ -168,7 +170,7 @@ class ErrorState(Remade):
     def __init__(self, gate: Gate, settings: dict[str, Any]) -> None:
         self._gate, self._real, self._is_told = gate, np.errstate(**settings), False
         with np.errstate(**settings):
-            self.settings = {
+            self.settings: dict[str, Any] = {
                 kind: action for kind, action in np.geterr().items() if {kind, "all"} & settings.keys()
             }
 

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar as _errstate  # type: ignore[attr-defined]
+from numpy._core.umath import _extobj_contextvar as _errstate
 
 from fusedsl.errors import FusionError
 from fusedsl.runtime.deferred import Deferred
@@ -62,7 +62,7 @@ class Outside:
     def _settings(self) -> dict[str, Any]:
         return {name: value for state in self.errstates for name, value in state.settings.items()}
 
-    def under_errstate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def under_errstate(self, function: Callable[..., Any]) -> Any:
         return (
             external.UnderErrstate(tuple(self._settings().items()), function) if self.errstates else function
         )
@@ -259,6 +259,8 @@ class Outside:
         """In a dry run, a call gets copies. Whatever reads the originals later reads those."""
         self._copies |= {id(storage.real): storage.real for storage in arrays}
         originals = [self.recorder.value(operand) for operand in operands]
+        if type(originals[0]).__name__ in ("fortran", "ufunc"):  # compiled functions, which have no state
+            self._copies[id(originals[0])] = originals[0]
         try:
             copies = [copy.deepcopy(value, self._copies) for value in originals]
         except (TypeError, copy.Error, RuntimeError):  # such as a generator, a lock or an open file

@@ -150,7 +150,7 @@ def _call_method(gate: Gate, number: Any, name: str, /, *args: Any, **kwargs: An
 
 
 def _type_of(value: Any) -> type:
-    return value.__class__ if is_stand_in(value) else type(value)  # type: ignore[no-any-return]
+    return value.__class__ if is_stand_in(value) else type(value)
 
 
 @handles(type)

@@ -44,7 +44,7 @@ class Remade:
         raise NotImplementedError
 
 
-def compiled_base(kind: type) -> type:
+def compiled_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if is_builtin(base))
 
 
@@ -227,7 +227,7 @@ class Recipes:
         elif storage.origin is not None and not is_view and not proxy._is_scalar and not library:
             operand = bare if form is Form.BARE else storage.origin
         elif kind and not self._session.executor.deferrer:
-            wrapping = (kind.wrap_view, bare, storage.origin) if kind is own else (kind.wrap, bare)
+            wrapping = (own.wrap_view, bare, storage.origin) if own and kind is own else (kind.wrap, bare)
             operand = self._once(proxy, kind, lambda: self._recorder.build(*wrapping))
         if not isinstance(self._recorder.value(operand), np.generic) or self._session.tape.varies(proxy):
             self._objects.enter(Entry(proxy, operand, storage.name))

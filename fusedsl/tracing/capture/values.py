@@ -30,7 +30,7 @@ _CONSTANT_TYPES = (
         type(np.mgrid),
         type(np.ogrid),
     ),
-    *(type(np._NoValue), types.GetSetDescriptorType, types.MemberDescriptorType, *C_METHODS),  # type: ignore[attr-defined]
+    *(type(np._NoValue), types.GetSetDescriptorType, types.MemberDescriptorType, *C_METHODS),
 )
 _TRACED_IN_STANDARD_LIBRARY = """
     abc collections _collections_abc contextlib copy copyreg dataclasses enum functools numbers operator types
@@ -122,7 +122,9 @@ def is_constant(value: Any) -> bool:
     if kind is np.ufunc:
         return not value.__name__.endswith("(vectorized)")
     return (
-        kind in _CONSTANT_TYPES or issubclass(kind, Service) or (issubclass(kind, type) and is_builtin(value))
+        kind in _CONSTANT_TYPES
+        or issubclass(kind, Service)
+        or (issubclass(kind, type) and (is_builtin(value) or value in (np.finfo, np.iinfo)))
     )
 
 

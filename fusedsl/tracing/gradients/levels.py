@@ -50,7 +50,7 @@ class Level:
     def note_input(self, storage: Storage, node: Node) -> None:
         if (label := self.labels.get(storage)) is not None:
             self.add_source(node, label)
-        if not storage.exposed and (carrier := self.carriers.get(storage)):
+        if carrier := self.carriers.get(storage):
             self._links[node] = Link(len(self.records) - carrier[0], carrier[1])
 
     def varies(self, node: Node | None) -> bool:

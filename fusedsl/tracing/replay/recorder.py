@@ -241,7 +241,7 @@ def _operand_key(operand: Any) -> Hashable:
 def _attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
-    except Exception as error:  # `_check_outcome` raises it again
+    except Exception as error:  # noqa: BLE001  # `_check_outcome` raises it again
         return Raised(error)
 
 

@@ -123,7 +123,7 @@ class Stretch:
 
 
 def _registers_in(variables: dict[str, Any], first: int) -> Registers:
-    values = []
+    values: list[Any] = []
     while (name := f"r{first + len(values)}") in variables:
         values.append(variables[name])
     return tuple(values)
