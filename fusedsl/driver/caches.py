@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.driver.options import Options
@@ -49,7 +49,7 @@ def signatures_of(program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
 class Entry:
     """A launch-ready plan. Once it is evicted, it has no `signatures`."""
 
-    __slots__ = ("key", "run", "segment_count", "signatures", "steering", "used")
+    __slots__ = ("key", "only_gpu", "run", "segment_count", "signatures", "slots_read", "steering", "used")
 
     run: Runner
 
@@ -58,6 +58,8 @@ class Entry:
     ) -> None:
         self.key, self.signatures, self.steering, self.segment_count = key, key[-1], steering, segment_count
         self.used = 0
+        self.slots_read: Container[int] = ()
+        self.only_gpu: str | None = None
 
     def is_steered_by(self, inputs: Sequence[Any]) -> bool:
         return not self.steering or all(exact_key(inputs[slot]) == value for slot, value in self.steering)

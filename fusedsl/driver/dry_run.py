@@ -118,7 +118,8 @@ class DryRun(KernelExecutor):
         first, before = len(self.segments), dataclasses.replace(effort())
         yield
         turn = effort().since(before)
-        if reason := why_plain(turn):
+        learnt = (runner.why_plain for runner in self.caches.loops.values() if runner.loop is loop)
+        if reason := next(filter(None, learnt), None) or why_plain(turn):
             self.segments[first:] = [segment_of_plain_loop(loop.location, reason)]
             self.loops = [each for each in self.loops if each.segments.start < first]
         self.effort.loops_gain += max(turn.gain, 0) * ((turns or 2) - 1)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from fusedsl.driver import graphs
 from fusedsl.driver.trees import Tree
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
@@ -28,9 +29,20 @@ def why_plain(effort: Effort) -> str | None:
     return None
 
 
+def _is_long_range(items: Any) -> bool:
+    return type(items) is type(iter(range(0))) and operator.length_hint(items) >= graphs.MIN_TURNS
+
+
 class LoopRunner(Service):
-    def __init__(self, loop: Loop, names: dict[str, Any], surroundings: Surroundings, trace: Trace) -> None:
-        self._loop, self._names, self._trace = loop, names, trace
+    def __init__(
+        self,
+        loop: Loop,
+        names: dict[str, Any],
+        surroundings: Surroundings,
+        trace: Trace,
+        copy: Callable[[Any, Any], None],
+    ) -> None:
+        self.loop, self._names, self._trace, self._copy = loop, names, trace, copy
         labels = ["the loop", *(f"item{at or ''}" for at in range(loop.stacked)), *loop.parameters]
         self._body = Body(
             operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried))
@@ -53,27 +65,48 @@ class LoopRunner(Service):
 
     def __call__(self, stack: tuple[Any, ...], cells: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
         """As `operations.roll`."""
-        loop, tree = self._loop, self._tree_for(values)
+        loop, tree = self.loop, self._tree_for(values)
         state, fixed = values[: len(loop.carried)], values[len(loop.carried) :]
-        turn = self._turn or loop.turn(self._names, cells)
-        head = (turn, *stack[: len(stack) - loop.is_for])
-        follow, runs, exit_taken = tree.root.follow, tree.runs, AGAIN
-        for item in () if tree.pause else zip(stack[-1]) if loop.is_for else itertools.repeat(()):
+        head = (self._turn or loop.turn(self._names, cells), *stack[: len(stack) - loop.is_for])
+        items = zip(stack[-1]) if loop.is_for else itertools.repeat(())
+        runs, exit_taken = tree.runs, AGAIN
+        if loop.is_for and not tree.effort.may_run_plain and _is_long_range(stack[-1]):
+            exit_taken, state = self._turns(
+                tree, head, itertools.islice(items, graphs.PLAIN_TURNS), state, fixed
+            )
+            if not (exit_taken or tree.pause):
+                self._launch_as_graph(tree, head, stack[-1], state, values)
+        if not (exit_taken or tree.pause):
+            exit_taken, state = self._turns(tree, head, items, state, fixed)
+        self.gain = (tree.runs - runs) * max(tree.effort.gain, 0)
+        self.why_plain = tree.why_plain if tree.pause else None
+        if exit_taken or not tree.pause:
+            return exit_taken, state
+        tree.pause -= 1
+        return loop.rest(self._names, cells)(*stack, *state, *fixed)
+
+    def _turns(self, tree: Tree, head: Any, items: Iterable[Any], state: Any, fixed: Any) -> Any:
+        follow, exit_taken = tree.root.follow, AGAIN
+        for item in items:
             tree.runs += 1
-            outcome = follow(head + item + state + fixed)
+            outcome = follow((*head, *item, *state, *fixed))
             if type(outcome) is not tuple:
-                outcome = self._missed(tree, outcome, head + item + state + fixed)
+                outcome = self._missed(tree, outcome, (*head, *item, *state, *fixed))
             exit_taken, state = outcome
             if exit_taken or tree.pause:
                 break
-        self.gain, self.why_plain = (
-            (tree.runs - runs) * max(tree.effort.gain, 0),
-            tree.why_plain if tree.pause else None,
-        )
-        if exit_taken or not tree.pause:
-            return exit_taken, state
-        tree.pause = max(0, tree.pause - max(operator.length_hint(stack[-1]) if loop.is_for else 0, 16))
-        return loop.rest(self._names, cells)(*stack, *state, *fixed)
+        return exit_taken, state
+
+    def _launch_as_graph(self, tree: Tree, head: Any, items: Any, state: Any, values: Any) -> None:
+        numbers = [len(head), *(len(head) + 1 + at for at in graphs.numbers_in(state))]
+        if not tree.root.children or not (gpu := graphs.gpu_for(traced := tree.root.children[0], numbers)):
+            return
+
+        def turn(state: Any) -> Any:
+            outcome = traced.run((*head, 0, *state, *values[len(state) :]))
+            return outcome[1] if type(outcome) is tuple and outcome[0] == AGAIN else None
+
+        tree.runs += graphs.launch_most(gpu, turn, state, values, items, self._copy)
 
     def _missed(self, tree: Tree, outcome: Any, registers: tuple[Any, ...]) -> Any:
         is_first = not tree.root.children

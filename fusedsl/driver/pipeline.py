@@ -160,7 +160,7 @@ class KernelExecutor:
 
         key = loop, id(names), surroundings, place if options.schedule else 0
         return caches.loops.get(key) or caches.loops.setdefault(
-            key, LoopRunner(loop, names, surroundings, trace)
+            key, LoopRunner(loop, names, surroundings, trace, _copy)
         )
 
     # Plan
@@ -189,6 +189,7 @@ class KernelExecutor:
         entry = Entry(
             key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments)
         )
+        entry.slots_read, entry.only_gpu = template.slots_read, template.only_gpu
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
@@ -212,7 +213,8 @@ class KernelExecutor:
         prepare = functools.partial(
             untraced, self._entry, templates, self.segment_count, self._note_new_shapes
         )
-        return Lookup(self.caches, templates, inputs, guards, kinds, prepare)
+        is_turn = self._tree and self._tree.body.surroundings  # the whole loop is on the libraries' streams
+        return Lookup(self.caches, templates, inputs, guards, {} if is_turn else kinds, prepare)
 
     def _note_new_shapes(self) -> None:
         self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
@@ -256,4 +258,11 @@ class KernelExecutor:
 
 def overwrite(target: Any, values: np.ndarray[Any, Any]) -> None:
     """`target[...] = values`, from the host to an array with any strides, on any device."""
-    Driver(np.copyto, Options()).call((target, backend_for(target.device).upload(values)), {})
+    _copy(target, backend_for(target.device).upload(values))
+
+
+def _copy(target: Any, source: Any) -> None:
+    _copier.call((target, source), {})
+
+
+_copier = Driver(np.copyto, Options())

@@ -56,6 +56,10 @@ class RunnerSource:
         self._source.line(f"{tuple_of(self.fixed.values())} = fixed")
         self._source.line("return run")
 
+    @property
+    def numbers_read(self) -> list[int]:
+        return [expr.attr for expr in self._source.expressions if expr.op == "given"]
+
     @cached_property
     def make(self) -> Callable[..., Runner]:
         """Compiled on first use, which a dry run never comes to."""

@@ -88,6 +88,12 @@ class Template:
         measured = (f"(*{own}, {self._fixed_scalars(step, source)})" for own, step in pairs)
         source.line(f"return [{', '.join(measured)}], {fixed}")
         self._measure = source.build()
+        self.slots_read = {*program.arrays, *self.steering, *self.runner.numbers_read}
+        # The GPU on which it only launches kernels, and waits for none.
+        devices = {
+            s.device if isinstance(s, KernelStep) and not s.nest.errors else "cpu" for s in self.segments
+        }
+        self.only_gpu = devices.pop() if len(devices) == 1 and "cpu" not in devices else None
 
     def result_specs(self, given: Sequence[Any], arch: str | None) -> list[Spec]:
         peek = Facts(given).peek_all

@@ -10,14 +10,17 @@ from fusedsl.graph.dtypes import DType, native
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Graph, Node
 from fusedsl.graph.program import InputArray, Piece, Program
+from fusedsl.graph.source import written_as
 from fusedsl.graph.symbolic import Expr, Shape, call, given, item
 from fusedsl.graph.views import Coordinate, IndexMap, Order, along, order_of
 
 
+@written_as("{}.shape")
 def shape(array: Any) -> Any:
     return array.shape
 
 
+@written_as("{}.strides")
 def strides(array: Any) -> Any:
     return array.strides
 

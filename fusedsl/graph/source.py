@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from fusedsl.graph.symbolic import Expr, in_order
+
+F = TypeVar("F")
+
+# A call would cost more than the operation.
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "is_": "is"}
+_SIGNS |= {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_WRITTEN_OUT = {id(getattr(operator, name)): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
+_WRITTEN_OUT[id(operator.getitem)] = "{}[{}]"
+
+
+def written_as(form: str) -> Callable[[F], F]:
+    """Generated code has this in place of a call of the function."""
+
+    def register(function: F) -> F:
+        _WRITTEN_OUT[id(function)] = form
+        return function
+
+    return register
 
 
 def tuple_of(items: Iterable[str]) -> str:
@@ -60,8 +79,11 @@ class Source:
                 continue
             if expr.op == "polynomial":
                 text = " + ".join(
-                    "*".join([hex(w), *(names[f] for f in factors)]) for factors, w in expr.attr
+                    "*".join([hex(w)] * (w != 1 or not factors) + [names[f] for f in factors])
+                    for factors, w in expr.attr
                 )
+            elif form := _WRITTEN_OUT.get(id(expr.op)):
+                text = form.format(*map(self.number, expr.args))
             else:
                 text = f"{self.refer(expr.op)}({', '.join(map(self.number, expr.args))})"
             names[expr] = f"e{len(names)}"

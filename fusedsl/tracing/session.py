@@ -183,7 +183,9 @@ class Session(Builder):
 
     def observed(self, function: Callable[[], Any], what: str) -> Any:
         """A setting of the process, which later calls must find the same."""
-        return self.recorder.guard_value(self.recorder.read(function), f"{what} changed")
+        setting = self.recorder.read(function)
+        self.recorder.guard(setting, "==", value := self.recorder.value(setting), f"{what} changed")
+        return value
 
     # Inputs and nodes
 

@@ -59,8 +59,10 @@ def _key_operand(gate: Gate, key: Any) -> Any:
     leaves = gate.leaves(key) if type(key) is tuple else [key]
     for leaf in leaves:
         is_identity = gate.objects.find(leaf) and (
-            (not overrides(type(leaf), "__hash__")
-            and compiled_base(type(leaf)) in (object, type, FunctionType))
+            (
+                not overrides(type(leaf), "__hash__")
+                and compiled_base(type(leaf)) in (object, type, FunctionType)
+            )
             or isinstance(leaf, enum.Enum)
         )
         if is_proxy(leaf) or not (type(leaf) is SymbolicNumber or is_fixed(leaf) or is_identity):

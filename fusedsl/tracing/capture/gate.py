@@ -268,6 +268,8 @@ class Gate(Outside):
             if self.recorder.choose(lambda: _holds_many_numbers(self.objects.real(value))):
                 converted = self.recorder.read(np.array, entry.operand, dtype, is_new=True)
                 return array if is_proxy(array := self.objects.admit(converted, entry.label)) else value
+            if self.recorder.choose(lambda: _holds_many_host_arrays(self.objects.real(value))):
+                return value  # NumPy goes through them faster than guards would
             value = self.opened(value)
         return kind([self.as_operand(item, dtype) for item in value])
 
@@ -307,3 +309,7 @@ def _holds_many_numbers(items: Any) -> bool:
     while type(items) in SEQUENCES and items:
         count, items = count * len(items), items[0]
     return count > MAX_ITEMS and is_number(items)
+
+
+def _holds_many_host_arrays(items: Any) -> bool:
+    return len(items) > MAX_ITEMS and type(items[0]) is np.ndarray

@@ -14,6 +14,7 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar as _errstate
 
 from fusedsl.errors import FusionError
+from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_in, note_writes
 from fusedsl.support.trees import leaves_of, map_leaves
@@ -215,7 +216,11 @@ class Outside:
         return self._called(function, args, kwargs, Form.BARE, wrap, None, None, "result")
 
     def call_loop(self, runner: Any, *args: Any) -> Any:
+        before = set(self.session.storages)
         outcome = self._called(runner, args, {}, Form.STATE, None, None, None, "the end of the loop")
+        for storage in set(self.session.storages) - before:
+            if type(storage.original) in ARRAY_TYPES:  # the loop made it, so it leaves as a result would
+                storage.original = storage.origin = None
         self.executor.effort.loops_gain += runner.gain
         return outcome
 

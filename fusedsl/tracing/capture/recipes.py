@@ -33,7 +33,7 @@ _REDUCED = (zip, enumerate, map, filter, functools.partial, MethodType, *BOUND_C
 class Form(enum.Enum):
     BARE = "ndarrays and DeviceArrays"
     RESULT = "of the kinds that the call was given"
-    STATE = "as results, but scalars stay scalars"
+    STATE = "between the turns of a loop: new arrays are bare, and scalars stay scalars"
 
 
 class Remade:
@@ -217,7 +217,11 @@ class Recipes:
         storage.known = None
         is_view = bool(proxy._steps or storage.is_window)
         own = None if proxy._is_scalar or storage.origin is None else kind_of(storage.original)
-        kind = library or (None if form is Form.BARE else own or self._session.kinds.get(storage.real.device))
+        kind = library or (
+            None
+            if form is Form.BARE
+            else own or (self._session.kinds.get(storage.real.device) if form is Form.RESULT else None)
+        )
         operand = bare
         if proxy._is_scalar and form is Form.STATE:
             if storage.real.device != "cpu":

@@ -10,12 +10,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.symbolic import Expr, call, given, mark_dependents, substituted
-from fusedsl.runtime.arrays import is_writeable, may_overlap, needs_staging, overlapping_pairs
+from fusedsl.runtime.arrays import is_traceable, is_writeable, may_overlap, needs_staging, overlapping_pairs
 from fusedsl.tracing.replay.explaining import changed_guard, changed_layout
 from fusedsl.tracing.replay.recorder import Recorder
 
+_BOUNDS_OVERLAP = np.may_share_memory.__wrapped__  # type: ignore[attr-defined]  # with no dispatch
 _MAX_COMPARED_IN_PAIRS = 48  # past this many pairs, sorting by address is quicker
 
 
@@ -101,6 +104,12 @@ class Slots:
             operand, "==", expected, partial(changed_guard, operand, expected, self._recorder.names)
         )
 
+    def _overlap_test(self, *operands: Any) -> Any:
+        arrays = [self._recorder.value(operand) for operand in operands]
+        return (
+            _BOUNDS_OVERLAP if all(type(x) is np.ndarray and is_traceable(x) for x in arrays) else may_overlap
+        )
+
     def guard_overlaps(self, watched: Sequence[Any], others: Sequence[Any]) -> None:
         """Later calls must repeat which of these arrays share memory with a watched one."""
         first = [each for each in watched if type(each) is Expr]
@@ -108,6 +117,8 @@ class Slots:
         if len(first) * len(arrays) > _MAX_COMPARED_IN_PAIRS:
             tests = [call(_overlaps, len(first), *arrays)]
         else:
-            tests = [call(may_overlap, a, b) for at, a in enumerate(first) for b in arrays[at + 1 :]]
+            tests = [
+                call(self._overlap_test(a, b), a, b) for at, a in enumerate(first) for b in arrays[at + 1 :]
+            ]
         for test in tests:
             self._recorder.guard(test, "==", self._recorder.value(test), "other arrays share memory")
