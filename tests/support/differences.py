@@ -19,9 +19,16 @@ def _is_double(value):
     return isinstance(value, np.ndarray | np.generic | float) and np.result_type(value) in (float, complex)
 
 
+def _leaves(tree):
+    """As `leaves_of`, which is not traced."""
+    if not isinstance(tree, tuple | list | dict):
+        return [tree]
+    return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(item)]
+
+
 def _total(function, weights, *args):
     """A weighted sum of all results. Those with no weight may be NaN, and count for nothing."""
-    leaves = leaves_of(function(*(each.copy() if isinstance(each, np.ndarray) else each for each in args)))
+    leaves = _leaves(function(*(each.copy() if isinstance(each, np.ndarray) else each for each in args)))
     pairs = ((leaf, weight) for leaf, weight in zip(leaves, weights, strict=True) if weight is not None)
     return sum((np.sum(np.where(weight != 0, leaf, 0) * weight).real for leaf, weight in pairs), 0.0)
 

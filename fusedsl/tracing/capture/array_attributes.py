@@ -45,10 +45,19 @@ def load(gate: Gate, array: Proxy, name: str) -> Any:
             gate.session.unwind(f"it uses .{name}, which only Dask arrays have")
         return gate.call_externally(getattr, (array, name), {}, only_holds=True)
     kind = None if method else array._kind()
-    cuts_gradient = bool(kind and kind.cuts_gradient(name))
-    return gate.call_externally(
-        getattr, (array, name), {}, only_holds=bool(kind), cuts_gradient=cuts_gradient
-    )
+    if kind is None:
+        return gate.call_externally(getattr, (array, name), {})
+    value = gate.call_externally(_attribute, (array, name), {}, cuts_gradient=kind.cuts_gradient(name))
+    return functools.partial(_call_bound, gate, value) if callable(value) else value
+
+
+def _attribute(array: Any, name: str) -> Any:
+    """Being ours, it is given the library's own kind of array."""
+    return getattr(array, name)
+
+
+def _call_bound(gate: Gate, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return gate.call_externally(method, args, kwargs)
 
 
 def store(gate: Gate, array: Proxy, name: Any, value: Any) -> Any:

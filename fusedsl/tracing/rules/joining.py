@@ -52,7 +52,8 @@ def concatenate(
     pieces = [as_array(each) for each in arrays]
     if axis is None:
         pieces, axis = [np.ravel(piece) for piece in pieces], 0
-    if len(pieces) > MAX_PIECES and not current().tape:  # a gradient could not follow NumPy's copy
+    # A gradient could not follow NumPy's copy, and device arrays would go to the host for it.
+    if len(pieces) > MAX_PIECES and not current().tape and pieces[0].device == "cpu":
         raise NotFusable(f"it joins more than {MAX_PIECES} arrays")
     if not pieces[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
