@@ -11,8 +11,10 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from fusedsl.support.folders import PACKAGE
 from fusedsl.tracing.bytecode import operations as ops
@@ -31,30 +33,18 @@ from fusedsl.tracing.capture.values import (
     is_traced,
     module_of,
 )
+from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.numbers import force
+from fusedsl.tracing.session import untraced
 
 Thunk = Callable[[], Any]
+_MEMOISED = type(functools.cache(len))
 _SEE_THE_FRAME = tuple(map(id, (locals, globals, eval, exec, breakpoint, sys._getframe)))
 # These write to no array that they are not given, so kernels may wait past them.
-_ISOLATED = [
-    "_random",
-    "_struct",
-    "_thread",
-    "datetime",
-    "decimal",
-    "fractions",
-    "json",
-    "logging",
-    "numpy.random",
-    "os",
-    "posix",
-    "random",
-    "re",
-    "time",
-    "warnings",
-    "_warnings",
-    "_contextvars",
-]
+_ISOLATED = """
+    _contextvars _random _struct _thread _warnings datetime decimal fractions inspect json logging numpy.random
+    os posix random re time warnings
+"""
 
 
 def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
@@ -96,6 +86,8 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
         return lambda: gate.read(
             gate.objects.constant(callee, callee.__name__), "()", operator.call, gate.operand(args[0])
         )
+    if kind is _MEMOISED and entry and not kwargs and all(map(_is_name, args)):
+        return partial(_remembered, gate, entry, args)
     if overrides(kind, "__call__") and is_traced(module_of(ops.class_attribute(kind, "__call__"))):
         return partial(call_special, gate, callee, "__call__", *args, **kwargs)
     if issubclass(kind, type) and _can_construct(callee):
@@ -104,6 +96,17 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
         return force(callee)  # type: ignore[no-any-return]  # and Python refuses to call it
     is_isolated = _is_isolated(gate, module, args, kwargs)
     return partial(gate.call_externally, callee, args, kwargs, is_isolated=is_isolated)
+
+
+def _is_name(value: Any) -> bool:
+    return type(value) in (str, ModuleType) or issubclass(type(value), type | np.dtype)
+
+
+def _remembered(gate: Gate, entry: Entry, args: Any) -> Any:
+    """Libraries memoise their questions about types and modules. To ask again is only a lookup."""
+    if gate.session.has_pending_effects or gate.journal.stores:
+        return gate.call_externally(entry.seen, args, {})
+    return untraced(gate.read, entry, "()", operator.call, *args)
 
 
 def _unbound(gate: Gate, method: Any) -> tuple[Any, Any] | None:
@@ -124,11 +127,11 @@ def _unbound(gate: Gate, method: Any) -> tuple[Any, Any] | None:
 
 
 def _is_isolated(gate: Gate, module: str, args: Any, kwargs: Any) -> bool:
-    if not any(f"{module}.".startswith(f"{name}.") for name in _ISOLATED):
+    if not any(f"{module}.".startswith(f"{name}.") for name in _ISOLATED.split()):
         return False
     operands = gate.leaves((args, kwargs))
     return all(
-        is_stand_in(each) or is_fixed(each) or module_of(type(each)).startswith(module) for each in operands
+        is_stand_in(each) or is_fixed(each) or isinstance(each, type) or module_of(type(each)).startswith(module) for each in operands
     )
 
 

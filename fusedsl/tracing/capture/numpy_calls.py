@@ -101,6 +101,10 @@ def _call(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
             gives_number = isinstance(function, np.ufunc) or is_number(function(*map(peek, args)))
         if gives_number:
             return compute(function, *args)
+    if type(mode := kwargs.get("copy")) is np._CopyMode:
+        kwargs = kwargs | {"copy": None if mode is np._CopyMode.IF_NEEDED else bool(mode.value)}
+    if is_creator and type(kwargs.get("order")) is str:
+        kwargs = kwargs | {"order": kwargs["order"].upper()}
     args, kwargs = gate.as_operands(function, args, kwargs)
     operands = gate.leaves((args, kwargs))
     has_arrays = any(map(is_proxy, operands))

@@ -90,6 +90,8 @@ def _of_containers(gate: Gate, function: Any, a: Any, b: Any) -> Any:
         return UNKNOWN
     if isinstance(peek(a), np.generic) or isinstance(peek(b), np.generic):
         return UNKNOWN
+    if function in (operator.eq, operator.ne) and not (type(a) in _CONTAINERS and type(b) in _CONTAINERS):
+        return function is operator.ne
     if function.__name__ not in _MIRRORED:
         return function(gate.opened(force(a)), gate.opened(force(b)))
     a, b = gate.opened((a, b), wholly=True, most=MAX_ITEMS)

@@ -263,9 +263,10 @@ class Outside:
     def _copied(self, operands: list[Any], arrays: Iterable[Any]) -> list[Any]:
         """In a dry run, a call gets copies. Whatever reads the originals later reads those."""
         self._copies |= {id(storage.real): storage.real for storage in arrays}
+        self._copies |= {id(module): module for module in list(sys.modules.values())}
         originals = [self.recorder.value(operand) for operand in operands]
-        if type(originals[0]).__name__ in ("fortran", "ufunc"):  # compiled functions, which have no state
-            self._copies[id(originals[0])] = originals[0]
+        # These cannot be copied, and cannot be changed either.
+        self._copies |= {id(x): x for x in originals if type(x).__name__ in ("fortran", "mappingproxy", "odict_values")}
         try:
             copies = [copy.deepcopy(value, self._copies) for value in originals]
         except (TypeError, copy.Error, RuntimeError):  # such as a generator, a lock or an open file
