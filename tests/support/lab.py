@@ -14,7 +14,7 @@ from selenium.common import StaleElementReferenceException
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-PATIENCE = 180  # seconds
+PATIENCE = 110  # seconds: less than Selenium waits for its driver
 # Neither program may look for news, updates or extensions.
 SERVER_FLAGS = """
     --no-browser --allow-root --expose-app-in-browser --ip=127.0.0.1 --LabApp.news_url=None
@@ -24,6 +24,7 @@ BROWSER_FLAGS = """
     --headless --disable-gpu --disable-quic --disable-dev-shm-usage --no-first-run
     --disable-background-networking --disable-component-update --disable-sync
 """
+KERNEL_STATUS = "return jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status"
 
 
 class Lab:
@@ -54,7 +55,8 @@ class Lab:
         self.browser.execute_async_script(script, name, arguments)
 
     def run_all(self):
-        self.until(lambda: self.find('.jp-Notebook-ExecutionIndicator[data-status="idle"]'))
+        # The toolbar says "idle" before there is a kernel, and a run would then open a dialog.
+        self.until(lambda: self.browser.execute_script(KERNEL_STATUS) == "idle")
         self.command("notebook:run-all-cells")
 
     def find(self, selector):
