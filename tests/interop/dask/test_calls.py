@@ -77,7 +77,8 @@ def test_a_captured_dask_array_fuses_and_is_read_afresh(x):
 
 
 def test_what_needs_no_dask_array_is_computed_at_once(x):
-    (lazy, eager, number), _ = check(lambda x, w: (x + w.sum(), (w * 2).T, len(x)), x, normal(3, 2))
+    w = normal(3, 2, dtype=float)  # of the result's type, for the last bit of its sum is not fixed
+    (lazy, eager, number), _ = check(lambda x, w: (x + w.sum(), (w * 2).T, len(x)), x, w)
     assert (type(lazy), type(eager), number) == (da.Array, np.ndarray, 12)
 
 
