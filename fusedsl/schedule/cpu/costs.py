@@ -28,9 +28,11 @@ MIN_NEIGHBOURS = 4
 TURNED_STEPS = 4  # of a short row are read or written as one
 LINE_OVERHEAD = 8.0
 OUT_OF_ORDER_STEP = 6.0  # a pointwise sweep across rows does not write memory in order
+MASKED_STEP = 24.0  # to store a part of a vector, where there are no mask registers
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
 LAST_FOLD_OVERHEAD = 4.0  # if no later pass waits for it, it overlaps the next row
 POSITION_FOLD_OVERHEAD = 45.0
+WORDS_PER_COUNTER = {"philox32": 4, "philox64": 2}  # lanes at consecutive positions share one
 # A tiled sweep takes this many steps on one vector before it moves to the next.
 TILE_STEPS = 16
 
@@ -42,7 +44,7 @@ class Profile(NamedTuple):
     instructions: int  # for one vector of points
     blocked: bool  # it has a float sum or a variance, which are taken a block at a time
     has_variance: bool
-    draws: bool  # it makes random numbers
+    chain: int  # instructions in the longest run of which each waits for the one before
 
 
 class Way(NamedTuple):
@@ -55,6 +57,7 @@ class Way(NamedTuple):
     hoisted: float
     hoisted_vectors: int  # loaded once and held in registers through the sweep
     by_lane: bool  # some access is made a lane at a time, which takes a lot of code
+    stores_points: bool  # straight to memory, so a line's last vector may need a masked store
     shares_loads: bool  # neighbouring rows read the same vectors, as in pairwise distances
 
 
@@ -68,8 +71,10 @@ def profile(body: Body) -> Profile:
     folds = [body.values[at] for at in body.reductions]
     blocked = any(fold.op in ("sum", "squared_deviations") and fold.dtype in FLOATS for fold in folds)
     has_variance = any(fold.op == "squared_deviations" for fold in folds)
-    draws = any(value.op in ("philox32", "philox64") for value in body.values)
-    return Profile(max(floats or others or [4]), instructions, blocked, has_variance, draws)
+    waits: list[int] = []
+    for value in body.values:
+        waits.append(instruction_count(value.op) + max((waits[arg] for arg in value.args), default=0))
+    return Profile(max(floats or others or [4]), instructions, blocked, has_variance, max(waits, default=0))
 
 
 def instruction_count(op: str) -> int:
@@ -167,6 +172,10 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return lanes * (per_lane + MISS_PER_LINE * missed)
         return stride * (1.5 * per_lane + MISS_PER_LINE * missed)
 
+    def counts_along_lanes(at: int) -> bool:
+        sources = (body.values[each] for each in dependencies(body, [at], ()))
+        return any(each.op == "index" and layout.strides(each.attr)[axes.vector] == 1 for each in sources)
+
     def cycles(at: int) -> float:
         value = body.values[at]
         if at in neighbours:
@@ -177,6 +186,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
             return memory(value.attr, GATHER_PER_LANE)
         if body.scans and at in body.folds and not across:
             return SCAN_PER_LANE * lanes
+        if value.op in WORDS_PER_COUNTER and not counts_along_lanes(value.args[0]):
+            return 0.6 * instruction_count(value.op) * WORDS_PER_COUNTER[value.op]
         return 0.6 * instruction_count(value.op)
 
     passes = plan_passes(body, layout, axes, True, turned)
@@ -204,7 +215,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         for value, along in zip(body.values, varying, strict=True)
     )
     hoisted += LINE_OVERHEAD * len(passes.sweeps)
-    return Way(axes, across, tile_axis, step, hoisted, held, by_lane, shares)
+    stores = any(store.level == "point" and store.access not in stored for store in body.stores)
+    return Way(axes, across, tile_axis, step, hoisted, held, by_lane, stores, shares)
 
 
 def _fold_cycles(body: Body, at: int) -> float:
@@ -214,11 +226,13 @@ def _fold_cycles(body: Body, at: int) -> float:
     return LAST_FOLD_OVERHEAD if body.kind == "reduction" and op != "squared_deviations" else FOLD_OVERHEAD
 
 
-def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) -> float:
+def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool, target: CpuTarget) -> float:
     """Cycles for the whole nest."""
     axes, extent = way.axes, extents[way.axes.vector]
     vectors = ceil_div(extent, lanes)
     rows, steps = prod(map(extents.__getitem__, axes.outer)), prod(map(extents.__getitem__, axes.swept))
+    is_masked = way.stores_points and extent % lanes and not target.masks_memory(1)
+    masked = rows * steps // extent * MASKED_STEP if is_masked else 0
     if not way.across:
         lines = steps // extent
         cycles = rows * (way.hoisted + (lines - 1) * LINE_OVERHEAD + lines * vectors * way.step)
@@ -226,8 +240,8 @@ def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool) ->
             side, height = min(lanes, MAX_SQUARE), extents[way.tile_axis]
             in_squares = (1 - height % side / height) * (1 - extent % side / extent)
             cycles += rows * extent * (1 - in_squares) * TURN_PER_EDGE_ELEMENT
-        return cycles
+        return cycles + masked
     cycles = way.hoisted + steps * way.step
     if pointwise and way.tile_axis is None:
         cycles = ceil_div(steps, TILE_STEPS) * way.hoisted + steps * (way.step + OUT_OF_ORDER_STEP)
-    return rows // extent * vectors * cycles
+    return rows // extent * vectors * cycles + masked
