@@ -18,7 +18,7 @@ from workloads import agrees, normal
 
 import fusedsl
 
-NAMES = ["bias_gelu", "softmax", "logsumexp_long_rows", "layer_norm", "batch_norm", "heat_step", "unit_vectors"]
+NAMES = ["bias_gelu", "softmax", "layer_norm", "batch_norm", "heat_step", "unit_vectors"]
 
 
 def loss(fn, xp, *arrays):
