@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.tracing import methods
-from fusedsl.tracing.rules import reductions, scatters, special, ufuncs
+from fusedsl.tracing.rules import contractions, reductions, scatters, special, ufuncs
 from fusedsl.tracing.rules.differences import MAX_TAPS
 from fusedsl.tracing.rules.joining import MAX_PIECES
 from fusedsl.tracing.rules.sorting import MAX_SORTED
@@ -88,9 +88,46 @@ Array methods and properties follow the functions of the same name: {methods}.
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data |
 | `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
 
+## Scatters
+
+Assignment through index arrays, `ufunc.at`, `bincount` and the histograms take what computes their indices and values
+into their own kernel. Sums give the same bits on every run, with any number of threads. They add in another order than
+NumPy's. On the CPU, NumPy makes an update that names under 1 in {sparse} places of a large array.
+
+`bincount` must know its length. If the indices are sure to be below `minlength`, as after `% n`, there is no graph break.
+
+## Products
+
+`@`, `dot`, `inner`, `tensordot` and `einsum` are one operation. A thin one is a sum that fuses with its neighbours, and
+the rest go to BLAS or a GPU library. `python benchmarks/contractions.py` times both sides of these limits.
+
+| A product is thin if | Example |
+|---|---|
+| One side is a vector | `image @ weights`, `x.T @ errors` |
+| One side has at most {thin} elements | `points @ rotation.T` |
+| One side has at most {planar}, and the other's long axis is its last in memory and the result's | `np.einsum("qxy,qd->dxy", f, directions)` |
+| Each matrix of a batch takes at most {small} multiplications | `np.einsum("nki,nkj->nij", f, f)` for 3 by 3 |
+| NumPy has no BLAS for the type, on the CPU | Integers, float16 |
+
+Complex products fuse only as inner products, or as an `einsum` in which one array has every axis.
+
 ## scipy.special
 
 For real numbers: {scipy}.
+
+| Function | Tested against mpmath to, in ULP |
+|---|---:|
+| `erf`, `erfc`, `log_expit`, `entr`, `rel_entr` | 4 |
+| `ndtr`, `erfinv` | 5 |
+| `log_ndtr`, `ndtri`, `gammaln`, `digamma`, `i0` | 6 |
+
+The bounds hold for float32 and float64. Below 0, `gammaln` and `digamma` have zeros, and their error counts against
+the largest of the result, the function at `1 - x`, and 1. `logsumexp`, `softmax` and `log_softmax` subtract the
+maximum as SciPy does, and are as accurate as the `exp`, `log` and sum that they are made of.
+
+## Random numbers
+
+The draws of [`fusedsl.random`](random.md) fuse. NumPy's generators run outside the kernels.
 
 ## Library calls
 
@@ -100,7 +137,7 @@ For real numbers: {scipy}.
 
 | Function | Use | Way |
 |---|---|---|
-| `matmul`, `dot`, `inner`, `tensordot`, `einsum`, `cov`, `corrcoef` | No thin side | Library call |
+| `matmul`, `dot`, `inner`, `tensordot`, `einsum`, `cov`, `corrcoef` | No [thin](#products) side | Library call |
 | `sort`, `median` | More than {sorted} elements along the axis, or a stable sort of floats | Library call |
 | `partition` | More than {sorted} elements along the axis | Graph break |
 | `bincount` | Its length depends on the data | Kernels, with a graph break for the length |
@@ -166,6 +203,10 @@ def render() -> str:
         scipy=listing("digamma" if name == "psi" else name for name in (*special.UFUNCS, *special.FUNCTIONS)),
         at=listing(ufunc.__name__ for ufunc in scatters.AT_UFUNCS),
         sorted=MAX_SORTED,
+        sparse=scatters.SPARSE_SHARE,
+        thin=contractions.MAX_THIN_MATRIX,
+        planar=contractions.MAX_THIN_OVER_PLANES,
+        small=contractions.MAX_SMALL_PRODUCT,
         not_complex=listing(takes_complex - ufuncs.COMPLEX_NAMES),
         reducing=listing(ufunc.__name__ for ufunc in reductions.REDUCING_UFUNCS),
         accumulating=listing(ufunc.__name__ for ufunc in reductions.ACCUMULATING_UFUNCS),
