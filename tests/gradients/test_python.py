@@ -176,3 +176,13 @@ def test_compiled_code_may_have_what_is_not_differentiated(x):
         return (x * scipy.ndimage.gaussian_filter1d(data * 2, 1)).sum() + np.unwrap(x).argmax()
 
     assert_allclose(grad(f)(x, x), scipy.ndimage.gaussian_filter1d(x * 2, 1))
+
+
+def test_scipy_minimises_its_own_rosenbrock_function():
+    optimize = pytest.importorskip("scipy.optimize")
+    both, start = fusedsl.value_and_grad(optimize.rosen), np.array([1.3, 0.7, 0.8, 1.9, 1.2])
+    assert_allclose(both(start)[1], optimize.rosen_der(start))
+    fit = optimize.minimize(both, start, jac=True)
+    assert fit.success
+    assert_allclose(fit.x, 1, atol=1e-4)
+    assert not both.plan(start).fallbacks
