@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
 from math import gcd, prod
 from typing import Any
 
@@ -19,7 +18,7 @@ class CupyArrays(Kind):
     def __init__(self) -> None:
         self._default_stream = Stream(LEGACY_STREAM, None, self, LEGACY_STREAM)
 
-    def keyed(self, array: Any) -> tuple[DeviceArray, Hashable]:
+    def memory(self, array: Any) -> DeviceArray:
         # Not through its CUDA Array Interface, which names the stream of the current GPU, or none.
         data, shape, strides, dtype = array.data, array.shape, array.strides, array.dtype
         index, pointer = data.device_id, data.ptr
@@ -28,10 +27,9 @@ class CupyArrays(Kind):
         view = DeviceArray(shape, strides, dtype, GPU_NAMES[index], pointer, home, data)
         if gcd(pointer, *strides) % dtype.alignment:
             require_alignment(view)
-        return view, (shape, strides, dtype, index, pointer & 15, self)
+        return view
 
-    def memory(self, array: Any) -> DeviceArray:
-        return self.keyed(array)[0]
+    view = memory  # No array of CuPy's is lazy.
 
     def allocate(self, allocation: Allocation, index: int, stream: Stream) -> LibraryMemory:
         cuda, nbytes = sys.modules["cupy"].cuda, prod(allocation.shape) * allocation.dtype.itemsize

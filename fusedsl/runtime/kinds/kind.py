@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from fusedsl.runtime.arrays import signature_of
 from fusedsl.runtime.cuda.array import DeviceArray, view_of
 from fusedsl.runtime.cuda.streams import DEFAULT, Stream
 
@@ -47,13 +45,8 @@ class Kind:
         """Raises if the library would not let the array be written at this moment."""
 
     def view(self, array: Any) -> Any:
-        """The array's values, which are its memory unless it is lazy."""
+        """The array's values, which are its memory unless it is lazy. Each warm call asks for this."""
         return self.memory(array)
-
-    def keyed(self, array: Any) -> tuple[Any, Hashable]:
-        """Its view, and all of it that a plan depends on. Each warm call asks this of each argument."""
-        view = self.view(array)
-        return view, (signature_of(view), self, self.traits(array))
 
     def wrap(self, view: Any) -> Any:
         """The library's array for a result, ready for use on its current stream."""

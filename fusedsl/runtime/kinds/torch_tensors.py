@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import cache, lru_cache
 from math import prod
 from types import SimpleNamespace
@@ -128,7 +127,7 @@ class TorchTensors(Kind):
 
     def traits(self, array: Any) -> tuple[bool, ...]:
         needs_gradient = array.requires_grad and torch.is_grad_enabled()
-        return self.is_lazy(array), needs_gradient, needs_gradient and _is_of_leaf(array)
+        return array.is_conj() or array.is_neg(), needs_gradient, needs_gradient and _is_of_leaf(array)
 
     def require_changeable(self, array: Any) -> None:
         if array.requires_grad and torch.is_grad_enabled() and _is_of_leaf(array):
@@ -144,19 +143,6 @@ class TorchTensors(Kind):
         values = self.memory(array.resolve_conj().resolve_neg())
         (values.flags if array.is_cpu else values).writeable = False  # a write to this copy would be lost
         return values
-
-    def keyed(self, array: Any) -> tuple[Any, Hashable]:
-        """The usual CUDA tensor has no refusal and no trait, and takes a shorter way."""
-        if (
-            not array.is_cuda
-            or (array.requires_grad and torch.is_grad_enabled())
-            or array.is_conj()
-            or array.is_neg()
-            or self.refusal(array)
-        ):
-            return super().keyed(array)
-        view = self.memory(array)
-        return view, (view.shape, view.strides, view.dtype, view.device, view.pointer & 15, self)
 
     def wrap(self, view: Any) -> Any:
         if type(view) is DeviceArray:
