@@ -40,6 +40,7 @@ class FusedFunction(Inlined, Generic[P, R]):
         functools.update_wrapper(self, named, updated=())
         self.__wrapped__, self._values = function, values
         self._driver = self._driver_type(function, checked(values), interop.executor_for)
+        self._driver.caches.attach = _Autograd(values)
         self._driver.name = getattr(named, "__name__", self._driver.name)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -48,16 +49,7 @@ class FusedFunction(Inlined, Generic[P, R]):
 
             return call_uncompiled(self, args, kwargs)  # type: ignore[no-any-return]
         result = self._driver.call(args, kwargs)
-        if type(result) is autograd.Recorded:
-            from fusedsl.interop.torch_autograd import attached
-
-            result = attached(result, self._backward)
-        return result  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def _backward(self) -> FusedFunction[..., Any]:
-        """What PyTorch's autograd runs for a call of this function."""
-        return FusedFunction(autograd.backward, for_gradient(self._values))
+        return self._driver.caches.attach(result) if type(result) is autograd.Recorded else result  # type: ignore[no-any-return]
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arrays or specs would do. It changes no argument."""
@@ -81,7 +73,7 @@ class FusedFunction(Inlined, Generic[P, R]):
 
     def cache_clear(self) -> None:
         """Forget this function's traces and plans, and zero its counters. Compiled kernels stay."""
-        self._driver.caches = Caches(self._driver.options)
+        self._driver.caches = Caches(self._driver.options, self._driver.caches.attach)
 
     @property
     def last_miss(self) -> str | None:
@@ -118,6 +110,22 @@ class FusedFunction(Inlined, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<fused {self.__wrapped__!r}>"
+
+
+class _Autograd:
+    """Makes each call of one function a node of PyTorch's autograd graph."""
+
+    def __init__(self, values: OptionValues) -> None:
+        self._values = values
+
+    @functools.cached_property
+    def backward(self) -> FusedFunction[..., Any]:
+        return FusedFunction(autograd.backward, for_gradient(self._values))
+
+    def __call__(self, recorded: autograd.Recorded) -> Any:
+        from fusedsl.interop.torch_autograd import attached
+
+        return attached(recorded, self.backward)
 
 
 class FusedMethod(Inlined, Generic[P, R]):

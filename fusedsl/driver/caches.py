@@ -71,7 +71,8 @@ NO_ENTRY = Entry((None,), (), 0)
 class Caches:
     """Readers take no lock: what they iterate over is replaced, never changed."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, attach: Any = None) -> None:
+        self.attach = attach  # joins what a call or a turn has `Recorded` to PyTorch's autograd
         self.size, self.controls = options.cache_size, options.controls
         self.trees: dict[Hashable, Tree] = {}  # by the count of positional arguments, and the keywords
         self.loops: dict[Hashable, Any] = {}  # their runners

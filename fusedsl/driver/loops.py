@@ -15,6 +15,7 @@ from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.body import Body, RunPlain
 from fusedsl.tracing.capture.values import Service
 from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.gradients.autograd import Recorded
 from fusedsl.tracing.replay.tree import Stop
 from fusedsl.tracing.session import Surroundings
 
@@ -41,8 +42,9 @@ class LoopRunner(Service):
         surroundings: Surroundings,
         trace: Trace,
         copy: Callable[[Any, Any], None],
+        attach: Callable[[Recorded], Any],
     ) -> None:
-        self.loop, self._names, self._trace, self._copy = loop, names, trace, copy
+        self.loop, self._names, self._trace, self._copy, self._attach = loop, names, trace, copy, attach
         labels = ["the loop", *(f"item{at or ''}" for at in range(loop.stacked)), *loop.parameters]
         self._body = Body(
             operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried))
@@ -112,6 +114,8 @@ class LoopRunner(Service):
         is_first = not tree.root.children
         if type(outcome) is Stop:
             outcome = self._trace(tree, outcome)
+        if type(outcome) is Recorded:  # the turn has read a tensor that requires grad
+            return self._attach(outcome)
         reason = outcome.reason if type(outcome) is RunPlain else why_plain(tree.effort) if is_first else None
         if reason and tree.effort.may_run_plain:
             tree.pause, tree.why_plain = math.inf, reason

@@ -160,7 +160,7 @@ class KernelExecutor:
 
         key = loop, id(names), surroundings, place if options.schedule else 0
         return caches.loops.get(key) or caches.loops.setdefault(
-            key, LoopRunner(loop, names, surroundings, trace, _copy)
+            key, LoopRunner(loop, names, surroundings, trace, _copy, caches.attach)
         )
 
     # Plan

@@ -360,6 +360,8 @@ class Session(Builder):
                 storage.movable = node.device is None and type(array) is np.ndarray
         self._carry_over()
         self.graph.recording = recording
+        if results and last is None:
+            self.outside.release_arrays()
 
     def _launched(self, pending: list[Storage], *, is_last: bool) -> dict[Hashable, Expr]:
         recorder, executor, written = self.recorder, self.executor, list(dict.fromkeys(self._sealed_writes))

@@ -36,6 +36,16 @@ def current_site() -> Site:
     return Site(f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_lasti, variable)
 
 
+def own_location() -> str:
+    """As `current_site` has it, but past the frames of installed packages."""
+    frame = users_frame()
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_LIBRARIES) or "-packages" in frame.f_code.co_filename
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def is_handled(outermost: FrameType | None) -> bool:
     """Whether an error here would meet a `try` or `with` in a frame below that one."""
     frame: FrameType | None = sys._getframe(1)

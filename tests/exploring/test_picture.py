@@ -26,7 +26,8 @@ def dense(x, w):
 
 
 def chain(x, y):
-    for _ in range(50):
+    for _ in range(25):
+        x = np.tanh(x * y + 1) - x
         x = np.tanh(x * y + 1) - x
     return x
 

@@ -69,7 +69,7 @@ def test_the_time_of_foreign_code_goes_to_its_break(monkeypatch):
 
 
 def test_a_loop_shows_once_with_its_count():
-    profile = fuse(smooth).profile(normal(64), 40)
+    profile = fuse(smooth).profile(normal(50_000), 40)
     sorts = [row for row in profile.rows if profile.plan.segments[row.segment].ops == ("sort",)]
     assert sum(row.calls for row in sorts) == 40
     assert len(repr(profile).splitlines()) < 14 and " runs" in profile._repr_html_()

@@ -61,7 +61,7 @@ def test_a_call_is_one_node_and_warm_calls_trace_nothing():
         assert [node.variable for node, _ in y.grad_fn.next_functions] == [x, gain]
         want = torch.autograd.grad(torch.nn.functional.layer_norm(x, (4,), gain), (x, gain), x)
         assert_close(torch.autograd.grad(y, (x, gain), x), want)
-    assert fused.cache_info().traces == fused._backward.cache_info().traces == 1
+    assert fused.cache_info().traces == fused._driver.caches.attach.backward.cache_info().traces == 1
 
 
 def test_each_call_follows_the_grad_mode_and_its_arguments():

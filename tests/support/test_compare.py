@@ -7,6 +7,7 @@ import pytest
 
 from fusedsl.driver import pipeline
 from fusedsl.graph.facts import Facts
+from fusedsl.tracing.replay.tree import Stretch
 from support.compare import Reference, assert_same, check, normal
 
 
@@ -46,22 +47,20 @@ def stale_plan():
     """A plan goes on using the inputs of its first call."""
     compile_plan = pipeline.KernelExecutor.compile
 
-    def faulty(self, plan, key, inputs, trace):
-        entry, first = compile_plan(self, plan, key, inputs, trace), list(inputs)
+    def faulty(self, plan, key, inputs):
+        entry, first = compile_plan(self, plan, key, inputs), list(inputs)
         entry.run = lambda _, run=entry.run: run(first)
         return entry
 
     return mock.patch.object(pipeline.KernelExecutor, "compile", faulty)
 
 
-def swapping_shortcut():
-    """The shortcut, which only a third call takes, has its arguments the wrong way round."""
-    shortcut_to = pipeline.shortcut_to
-
-    def faulty(*made_for):
-        return lambda args: shortcut_to(*made_for)(args[::-1])
-
-    return mock.patch.object(pipeline, "shortcut_to", faulty)
+def swapping_replay():
+    """A replay, which only a later call takes, has its arguments the wrong way round."""
+    follow = Stretch.follow
+    return mock.patch.object(
+        Stretch, "follow", lambda self, given: follow(self, given[::-1] if self.children else given)
+    )
 
 
 def unguarded_size():
@@ -69,10 +68,10 @@ def unguarded_size():
     return mock.patch.object(Facts, "force", Facts.peek)
 
 
-@pytest.mark.parametrize("fault", [stale_plan, swapping_shortcut, unguarded_size])
+@pytest.mark.parametrize("fault", [stale_plan, swapping_replay, unguarded_size])
 def test_a_fault_that_only_a_later_call_meets_is_caught(fault):
     def difference(x, y):
-        return (x - y) / len(range(x.shape[0]))
+        return (x - y) / len([None] * x.shape[0])
 
     arguments = normal(5, 8), normal(5, 8, seed=1)
     check(difference, *arguments)

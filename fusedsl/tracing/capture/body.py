@@ -124,6 +124,7 @@ def _finished(gate: Gate, result: Any, form: Form) -> Any:
     if session.is_open:
         result = selections.handed_on(result) if deferrer else result
         stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
+        form = Form.RESULT if session.tape else form  # autograd needs tensors
         result = session.tape.concluded(result, stored)
         arrays = [*session.written, *(each._storage for each in gate.leaves(result) if is_proxy(each))]
         is_alone = not (

@@ -21,6 +21,7 @@ from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.capture import cupy_names, numpy_calls, pure
 from fusedsl.tracing.capture.attributes import call_special, load, overrides
 from fusedsl.tracing.capture.gate import HANDLERS, REWRITER, UNKNOWN, Gate, handles, handles_each
+from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.capture.recipes import MUTABLE_BASES, compiled_base
 from fusedsl.tracing.capture.values import (
     BOUND_C_METHODS,
@@ -33,7 +34,6 @@ from fusedsl.tracing.capture.values import (
     is_traced,
     module_of,
 )
-from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.session import untraced
 
@@ -131,7 +131,11 @@ def _is_isolated(gate: Gate, module: str, args: Any, kwargs: Any) -> bool:
         return False
     operands = gate.leaves((args, kwargs))
     return all(
-        is_stand_in(each) or is_fixed(each) or isinstance(each, type) or module_of(type(each)).startswith(module) for each in operands
+        is_stand_in(each)
+        or is_fixed(each)
+        or isinstance(each, type)
+        or module_of(type(each)).startswith(module)
+        for each in operands
     )
 
 

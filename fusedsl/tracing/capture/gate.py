@@ -34,6 +34,7 @@ from fusedsl.tracing.capture.values import (
     is_stand_in,
 )
 from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import SymbolicNumber, compute, is_number, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import MUTATORS
@@ -288,7 +289,7 @@ class Gate(Outside):
     def is_operand(self, value: Any) -> bool:
         """Whether a rule may see it."""
         if is_proxy(value):
-            return True
+            return not is_untraced(value)
         if isinstance(peek(value), np.generic):
             return is_fusable(value.dtype) or value.dtype.kind in "SU"
         is_own_array = type(value) is np.ndarray and is_traceable(value) and not self.objects.find(value)

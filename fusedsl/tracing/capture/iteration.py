@@ -245,6 +245,8 @@ def is_long(gate: Gate, items: Any, most: int = MAX_ITEMS) -> bool:
     """Whether compiled code had better go through it than a trace. This is no guard: both are right."""
     if is_proxy(items):
         return gate.recorder.choose(lambda: bool(items.ndim) and peek(items.shape[0]) > most)
+    if gate.is_shut(items) and is_builtin(type(items)) and hasattr(type(items), "__next__"):
+        return True
     is_sized = type(peek(items)) is range or (
         type(items) in (*SEQUENCES, *SETS, *MAPPINGS) and gate.is_shut(items)
     )

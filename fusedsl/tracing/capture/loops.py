@@ -39,7 +39,11 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
     start = gate.loops[loop]
     start.turns += not is_first
     # A gradient needs each turn's values, and Dask has to see the whole of its graph.
-    if session.tape or session.executor.deferrer or not all(map(is_proxy, gate.recipes.reached([iterator]))):
+    if (
+        session.tape.is_expected()
+        or session.executor.deferrer
+        or not all(map(is_proxy, gate.recipes.reached([iterator])))
+    ):
         return False
     count, items = remaining(iterator) or (None, None)
     has_breaks, is_large = (

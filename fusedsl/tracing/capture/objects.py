@@ -26,7 +26,7 @@ from fusedsl.support.trees import is_container
 from fusedsl.tracing import lazy
 from fusedsl.tracing.capture.values import BOUND_C_METHODS, MAX_ITEMS, is_constant, is_plain_tuple, is_value
 from fusedsl.tracing.numbers import SymbolicNumber, named
-from fusedsl.tracing.proxy import Proxy
+from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.replay.explaining import changed_value
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
@@ -63,6 +63,14 @@ class Objects:
 
     def forget(self) -> None:
         self._entries, self._admitted = {}, {}
+
+    def forget_arrays(self) -> None:
+        """One that turns up again gets a second proxy, which is right for all but `is`."""
+        self._entries = {key: each for key, each in self._entries.items() if not is_proxy(each.seen)}
+        self._admitted = {key: each for key, each in self._admitted.items() if not is_proxy(each)}
+
+    def operands(self) -> list[Expr]:
+        return [entry.operand for entry in self._entries.values() if type(entry.operand) is Expr]
 
     def find(self, value: Any) -> Entry | None:
         entry = self._entries.get(id(value))

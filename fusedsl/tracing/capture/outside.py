@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import functools
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar as _errstate
 
 from fusedsl.errors import FusionError
+from fusedsl.graph.symbolic import Expr
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_in, note_writes
@@ -26,7 +28,7 @@ from fusedsl.tracing.capture.detaching import Settler
 from fusedsl.tracing.capture.journal import Journal, Store
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Form, Recipes
-from fusedsl.tracing.capture.values import module_of
+from fusedsl.tracing.capture.values import is_fixed, module_of
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -128,6 +130,16 @@ class Outside:
             self._carry_out_stores(lambda value: self.recipes.operand(value, Form.RESULT))
         return None
 
+    def release_arrays(self) -> None:
+        """After a launch, when no earlier read can be met again."""
+        if self.recorder.obstacle:
+            self.objects.forget_arrays()
+            self.recipes.forget_arrays()
+        held = [
+            each for s in list(self.session.storages) for each in (s.source, s.origin) if type(each) is Expr
+        ]
+        self.recorder.release({*held, *self.objects.operands(), *self.recipes.operands()})
+
     def _compacted(self, proxies: list[Proxy]) -> list[Any]:
         """Of a temporary that is seen through one view alone, only that view need be computed."""
         sharers = collections.Counter(proxy._storage for proxy in proxies)
@@ -177,7 +189,7 @@ class Outside:
         """Hands over real values. The callee `only_holds` them if it is a container, which does not look inside."""
         session, package = self.session, module_of(self.objects.real(callee)).partition(".")[0]
         if package == "dask" and self.executor.deferrer and not self.recorder.has_effects:
-            session.unwind(f"it uses {module_of(callee)} itself")
+            session.unwind("it uses dask.array itself")
         proxies = [each for each in self.recipes.reached([callee, *args, *kwargs.values()]) if is_proxy(each)]
         event, name = None, getattr(callee, "__name__", None) if not self.objects.find(callee) else None
         if proxies and not only_holds:
@@ -190,9 +202,7 @@ class Outside:
             )
             cause = "an array goes to code that cannot be traced"
             event = Break("", session.op_count, current_site().location, cause, device)
-        library = kind_in(package) if proxies else None
-        if library and package != "torch" and event and event.device == "cpu":
-            library = None  # CuPy is to see that it is a host array
+        library = kind_in(package) if event and event.device != "cpu" else None
         wrap = None
         if event and event.device != "cpu" and package not in _KNOW_DEVICES:
             wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
@@ -213,16 +223,23 @@ class Outside:
             wrap = lambda _: external.by_library(event.device, event.name, self.executor.warned_about)  # noqa: E731
         elif event.device != "cpu":
             wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
-        return self._called(function, args, kwargs, Form.BARE, wrap, None, None, "result")
+        with self._making_results():
+            return self._called(function, args, kwargs, Form.BARE, wrap, None, None, "result")
 
     def call_loop(self, runner: Any, *args: Any) -> Any:
-        before = set(self.session.storages)
-        outcome = self._called(runner, args, {}, Form.STATE, None, None, None, "the end of the loop")
-        for storage in set(self.session.storages) - before:
-            if type(storage.original) in ARRAY_TYPES:  # the loop made it, so it leaves as a result would
-                storage.original = storage.origin = None
+        with self._making_results():
+            outcome = self._called(runner, args, {}, Form.STATE, None, None, None, "the end of the loop")
         self.executor.effort.loops_gain += runner.gain
         return outcome
+
+    @contextlib.contextmanager
+    def _making_results(self) -> Iterator[None]:
+        """New arrays from here leave as those of kernels do: as the kind of array that the call was given."""
+        before = set(self.session.storages)
+        yield
+        for storage in set(self.session.storages) - before:
+            if type(storage.original) in ARRAY_TYPES and any(self.session.kinds.values()):
+                storage.original = storage.origin = None
 
     def _called(
         self, callee: Any, args: Any, kwargs: Any, form: Form, wrap: Any, library: Any, frame: Any, label: str
@@ -266,9 +283,11 @@ class Outside:
         self._copies |= {id(module): module for module in list(sys.modules.values())}
         originals = [self.recorder.value(operand) for operand in operands]
         # These cannot be copied, and cannot be changed either.
-        self._copies |= {id(x): x for x in originals if type(x).__name__ in ("fortran", "mappingproxy", "odict_values")}
+        self._copies |= {
+            id(x): x for x in originals if type(x).__name__ in ("fortran", "mappingproxy", "odict_values")
+        }
         try:
-            copies = [copy.deepcopy(value, self._copies) for value in originals]
+            copies = [value if is_fixed(value) else copy.deepcopy(value, self._copies) for value in originals]
         except (TypeError, copy.Error, RuntimeError):  # such as a generator, a lock or an open file
             self.executor.stop_short("the next call would change an object that cannot be copied")
             raise

@@ -154,6 +154,12 @@ class Recipes:
         self._session, self._recorder, self._objects = session, session.recorder, objects
         self._arrays: dict[tuple[int, Any], tuple[Proxy, Any]] = {}
 
+    def forget_arrays(self) -> None:
+        self._arrays = {}
+
+    def operands(self) -> list[Expr]:
+        return [operand for _, operand in self._arrays.values() if type(operand) is Expr]
+
     def reached(self, values: Iterable[Any]) -> Iterator[Any]:
         """The proxies in these, and the own objects that have no recipe."""
         pending, visited = list(values), {}
@@ -211,25 +217,20 @@ class Recipes:
 
     def leaving(self, proxy: Proxy, form: Form, library: Any = None) -> Any:
         """As an array of that `library`, if one is given. Whoever gets it may keep it and change it."""
-        if lazy_array := vars(proxy).get("_array"):
+        if (lazy_array := vars(proxy).get("_array")) is not None:
             return lazy_array
         storage, bare = proxy._storage, self.array(proxy)
         storage.known = None
-        is_view = bool(proxy._steps or storage.is_window)
-        own = None if proxy._is_scalar or storage.origin is None else kind_of(storage.original)
-        kind = library or (
-            None
-            if form is Form.BARE
-            else own or (self._session.kinds.get(storage.real.device) if form is Form.RESULT else None)
+        is_given = storage.origin is not None and not proxy._is_scalar  # it keeps its kind, as do views of it
+        own = kind_of(storage.original) if is_given else None
+        of_results = (
+            self._session.kinds.get(storage.real.device) if form is Form.RESULT and not is_given else None
         )
-        operand = bare
-        if proxy._is_scalar and form is Form.STATE:
-            if storage.real.device != "cpu":
-                return self._recorder.build(DeviceScalar, bare)
-        elif storage.origin is not None and not is_view and not proxy._is_scalar and kind is own:
-            operand = bare if form is Form.BARE and not library else storage.origin
-        elif storage.origin is not None and not is_view and not proxy._is_scalar and not library:
-            operand = bare if form is Form.BARE else storage.origin
+        kind, operand = library or (None if form is Form.BARE else own or of_results), bare
+        if proxy._is_scalar and form is Form.STATE and storage.real.device != "cpu":
+            return self._recorder.build(DeviceScalar, bare)
+        if is_given and kind is own and form is not Form.BARE and not (proxy._steps or storage.is_window):
+            operand = storage.origin
         elif kind and not self._session.executor.deferrer:
             wrapping = (own.wrap_view, bare, storage.origin) if own and kind is own else (kind.wrap, bare)
             operand = self._once(proxy, kind, lambda: self._recorder.build(*wrapping))

@@ -124,7 +124,10 @@ def is_constant(value: Any) -> bool:
     return (
         kind in _CONSTANT_TYPES
         or issubclass(kind, Service)
-        or (issubclass(kind, type) and (is_builtin(value) or value in (np.finfo, np.iinfo)))
+        or (
+            issubclass(kind, type)
+            and (is_builtin(value) or _is_value_type(value) or value in (np.finfo, np.iinfo))
+        )
     )
 
 

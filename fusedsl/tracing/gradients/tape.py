@@ -23,7 +23,7 @@ from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Break, Session
-from fusedsl.tracing.sites import Site, current_site
+from fusedsl.tracing.sites import Site, current_site, own_location
 from fusedsl.tracing.storage import Storage
 
 
@@ -63,6 +63,10 @@ class Tape:
         with self._session.lock:
             node = self._session.contents(value._storage)
             return any(level.varies(node) for level in self.levels if not self._is_paused(level))
+
+    def is_expected(self) -> bool:
+        """Whether a gradient is being taken, or will be once a tensor that the body holds is read."""
+        return bool(self.levels) or any(map(self._needs_gradient, list(self._session.storages)))
 
     def _needs_gradient(self, storage: Storage) -> bool:
         kind = kind_of(storage.original) if self._serves_autograd else None
@@ -167,7 +171,7 @@ class Tape:
         """Raises if the array must not leave the trace."""
         if self.varies(array):
             raise FusionError(
-                f"a value that is being differentiated {use} at {current_site().location}, so its gradient "
+                f"a value that is being differentiated {use} at {own_location()}, so its gradient "
                 "would be lost. Compute with NumPy's functions there, or return the value with has_aux=True"
             )
 

@@ -23,6 +23,8 @@ def changed_layout(name: str, at: int, values: Sequence[Any]) -> str:
 
 def changed_value(name: str, at: int, values: Sequence[Any]) -> str:
     value = values[at]
+    if hasattr(type(value), "__dlpack__"):
+        return f"{name} is now another kind of array"
     is_short = value is None or type(value) in (bool, int, float, str)
     return f"{name} is now {f'{value!r:.60}' if is_short else f'another {type(value).__name__}'}"
 

@@ -7,7 +7,7 @@ start, its reads and effects are answered from the replay's registers, and recor
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,11 +16,15 @@ import numpy as np
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.symbolic import Expr, call, given
+from fusedsl.runtime.arrays import Spec
+from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.support.keys import exact_key
 from fusedsl.tracing.replay.tree import Effect, Explanation, Guard, Launch, Raised, Read, Stop, Stretch
 
 T = TypeVar("T")
 MAX_STRETCHES = 128  # in one path
+MAX_HELD_BYTES = 32 << 20
+_IN_MEMORY = (np.ndarray, DeviceArray)
 _VARIES = object()
 
 
@@ -44,6 +48,9 @@ class Recorder:
         self._choices = deque(choice for stretch in done for choice in stretch.choices)
         self._guarded: set[Hashable] = set()
         self._occurrences: Counter[Hashable] = Counter()
+        self._arrays: list[int] = []  # the registers that hold one, among the first so many
+        self._scanned = 0
+        self._computed: set[int] = set()
         self._path = [Stretch(stop.stretch, count)]
         self.has_effects = bool(self._done or stop.error)
 
@@ -55,6 +62,22 @@ class Recorder:
     def forget(self) -> None:
         self.values, self._error = [], None
         self._facts.forget_inputs()
+
+    def release(self, needed: Container[Any]) -> None:
+        """A replay holds each register until the call ends. Where that takes much memory, no path is kept."""
+        self._arrays += [
+            at for at in range(self._scanned, len(self.values)) if type(self.values[at]) in _IN_MEMORY
+        ]
+        self._scanned = len(self.values)
+        unneeded = [at for at in self._arrays if given(at) not in needed]
+        if sum(self.values[at].nbytes for at in unneeded if at in self._computed) > MAX_HELD_BYTES:
+            self.give_up("a replay would hold on to too many large temporaries")
+        if self.obstacle and not self.is_behind:
+            for at in unneeded:  # sizes may still be asked of it
+                array = self.values[at]
+                self.values[at] = Spec(array.shape, array.strides, array.dtype, array.device, None)
+                self._facts.assume(given(at), self.values[at])
+            self._arrays = [at for at in self._arrays if given(at) in needed]
 
     def step_count(self) -> int:
         return sum(len(stretch.checks) + len(stretch.effects) for stretch in self._path)
@@ -204,6 +227,7 @@ class Recorder:
             self.give_up("one of its kernels or library calls raises")
             raise
         stretch.effects.append(step)
+        self._computed.update(range(step.register, len(self.values)))
         return _tagged(step)
 
     def launched(self, flush: int, has_work: bool) -> dict[Hashable, Expr]:

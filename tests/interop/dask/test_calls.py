@@ -59,7 +59,7 @@ def test_a_result_keeps_the_values_of_its_call(x, monkeypatch):
     by += 1
     WEIGHTS[:] = 3
     pairs.append((fused(x.rechunk(5), by), scaled(VALUES, by)))
-    assert fused.cache_info()[:3] == (1, 1, 1)
+    assert "its arrays are lazy" in fused.last_miss
     monkeypatch.setitem(globals(), "SCALE", -1.0)
     pairs.append((fused(x, by), scaled(VALUES, by)))
     for got, want in pairs:
@@ -330,11 +330,11 @@ class Sized:
         return 1
 
 
-@pytest.mark.parametrize(("kind", "segment"), [(Slotted, "pointwise"), (Sized, "fallback")])
-def test_dask_arrays_in_less_plain_objects(x, kind, segment):
+@pytest.mark.parametrize("kind", [Slotted, Sized])
+def test_dask_arrays_in_less_plain_objects(x, kind):
     holder, by, fused = kind(), np.arange(6.0), fuse(Field.weighted)
     holder.values = x
-    assert [each.kind for each in fused.plan(holder, by).segments] == [segment]
+    assert [each.kind for each in fused.plan(holder, by).segments] == ["pointwise"]
     assert_same(fused(holder, by).compute(), VALUES * by)
 
 

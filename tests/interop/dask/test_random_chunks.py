@@ -37,7 +37,7 @@ def check_case(case, rng):
         fused.__wrapped__(*fresh_arguments(case).values())
     except ERRORS:
         return False
-    if fused.plan(*ours.values()).reruns_body:
+    if any("graph break" in each.reason for each in fused.plan(*ours.values()).fallbacks):
         return False
     for name, value in ours.items():
         if type(value) is np.ndarray and (name == "x" or rng.random() < 0.7):
