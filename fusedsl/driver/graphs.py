@@ -36,7 +36,7 @@ def gpu_for(turn: Stretch, numbers: Sequence[int]) -> str | None:
         else:  # a number may be handed on as it is
             is_packed = getattr(step, "function", None) is pack
             used += [x for x in step.operands if not (is_packed and type(x) is Expr and x in varying)]
-    return entry.only_gpu if varying.isdisjoint(in_order(used)) else None  # type: ignore[no-any-return]
+    return entry.only_gpu if varying.isdisjoint(in_order(used)) else None
 
 
 def _array(value: Any) -> DeviceArray | None:

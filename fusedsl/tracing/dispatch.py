@@ -15,7 +15,7 @@ import numpy as np
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
 from fusedsl.support.trees import leaves_of
-from fusedsl.tracing import breaks, lazy, methods, selections, windows
+from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -52,6 +52,9 @@ def dispatch(
 
 def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     outside = session.outside
+    may_stay_lazy = session.executor.deferrer and function not in MUTATORS and "out" not in kwargs
+    if may_stay_lazy and selections.lazy_rule(function, args, kwargs) is None:
+        args, kwargs = selections.handed_on((args, kwargs), outside.is_shut)
     operands = outside.leaves((args, kwargs))
     foreign = next((each for each in operands if not outside.is_operand(each)), None)
     if foreign is None:
@@ -107,9 +110,6 @@ def _recorded(
     likeness = rehearse(function, args, kwargs) if rule_for(function) else None
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
-        if session.executor.deferrer and function not in MUTATORS and "out" not in kwargs:
-            args, kwargs = selections.handed_on((args, kwargs))
-            operands = leaves_of((args, kwargs))
         selections.resolve(operands)
     is_settled = False
     if (function in MUTATORS or "out" in kwargs) and any(map(_may_be_out_of_range, operands[1:])):
@@ -141,9 +141,9 @@ def _recorded(
             session.flush(at_once=True)
     if session.tape and session.write_count > writes and any(map(session.aliases, session.written)):
         session.flush()
-    if type(result) is Proxy and not result.ndim and isinstance(likeness, np.ndarray | np.generic):
-        if result._is_scalar != isinstance(likeness, np.generic):
-            result = fresh(read(result), scalar=not result._is_scalar)
+    is_0d = type(result) is Proxy and not result.ndim and isinstance(likeness, np.ndarray | np.generic)
+    if is_0d and result._is_scalar != isinstance(likeness, np.generic):
+        result = fresh(read(result), scalar=not result._is_scalar)
     return result if lazy_rule else _with_known_values(function, args, kwargs, operands, result)
 
 
@@ -196,8 +196,6 @@ def _described_result(operation: Operation, function: Any, args: Any, kwargs: An
     """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
     session = current()
     operands = leaves_of((args, kwargs))
-    if session.executor.deferrer and any(lazy.is_lazy_array(session, each) for each in operands):
-        raise NotFusable("it is given a Dask array whose size or type cannot be traced")
     # Before the rule runs, so that the call's operands are older nodes than its results.
     can_fall_back = session.executor.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
     call = recorded_call(function, args, kwargs) if can_fall_back else None

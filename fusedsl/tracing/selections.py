@@ -108,18 +108,18 @@ def resolve(operands: Iterable[Any]) -> None:
             operand._storage  # noqa: B018
 
 
-def handed_on(tree: Any) -> Any:
-    """With Dask's own arrays for the proxies whose length is unknown, which Dask need not know."""
+def handed_on(tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """With untraced proxies for the selections whose length is unknown, which Dask need not know."""
 
     def picked(leaf: Any) -> Any:
         array = leaf._picked() if is_lazy(leaf) else leaf
         if is_untraced(array):
-            return array._array
+            return array
         if array is not leaf and leaf._base is None:
             leaf._become(array)
         return leaf
 
-    return map_leaves(picked, tree)
+    return map_leaves(picked, tree, is_leaf)
 
 
 def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:

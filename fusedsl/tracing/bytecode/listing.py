@@ -92,7 +92,8 @@ def assembled(header: Bytecode, lines: list[Line], stack_size: int) -> CodeType:
             items += [opened] if opened else []
         items.append(_instruction(line, is_backward=line.target in passed))
     header[:] = [*items, TryEnd(opened)] if opened else items
-    return header.to_code(stacksize=stack_size, compute_exception_stack_depths=False)
+    code: CodeType = header.to_code(stacksize=stack_size, compute_exception_stack_depths=False)
+    return code
 
 
 def _without_direction(name: str) -> str:

@@ -94,7 +94,8 @@ class Loop:
         self.is_for = first.name == "FOR_ITER"
         self.location = f"{code.co_filename}:{first.location.lineno if first.location else 0}"
         self._outer = first.handler and flow.place[first.handler.target]
-        self._region, self._exits = region, [head, self._outer]
+        self._region = region
+        self._exits: list[Any] = [head, self._outer]
         pending = sorted(region - {head + 1} if self.is_for else region)
         while pending:  # add the ways out that still have the stack in use, as a `with` block has
             for to in flow.successors[pending.pop()]:

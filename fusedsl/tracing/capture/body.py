@@ -122,7 +122,7 @@ def _run(body: Body, gate: Gate) -> Any:
 def _finished(gate: Gate, result: Any, form: Form) -> Any:
     session, recorder, deferrer = gate.session, gate.recorder, gate.executor.deferrer
     if session.is_open:
-        result = selections.handed_on(result) if deferrer else result
+        result = selections.handed_on(result, gate.is_shut) if deferrer else result
         stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
         form = Form.RESULT if session.tape else form  # autograd needs tensors
         result = session.tape.concluded(result, stored)

@@ -281,7 +281,7 @@ class Gate(Outside):
             return value
         base = compiled_base(kind)
         if base not in (int, float) or any(
-            getattr(kind, n, None) is not getattr(base, n, None) for n in _ARITHMETIC
+            ops.class_attribute(kind, n) is not ops.class_attribute(base, n) for n in _ARITHMETIC
         ):
             return value
         return self.read(entry, ".real", base.conjugate)

@@ -51,7 +51,7 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
         session.op_count - start.ops > MAX_UNROLLED_OPS,
     )
 
-    def decide() -> bool:
+    def decide() -> Any:
         if count is None:
             guards = itertools.islice(session.facts.guards, start.guards, None)
             is_steered = any(session.slots.varies(guard, session.arrays) for guard in guards)

@@ -96,7 +96,14 @@ def _is_exported(function: FunctionType) -> bool:
 
 def _call(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     is_creator = id(function) in _CREATORS
-    if args and not kwargs and not is_creator and all(map(is_number, args)) and any(map(is_stand_in, args)):
+    if (
+        args
+        and not kwargs
+        and not is_creator
+        and all(map(is_number, args))
+        and any(map(is_stand_in, args))
+        and is_data(gate, args)
+    ):
         with np.errstate(all="ignore"):
             gives_number = isinstance(function, np.ufunc) or is_number(function(*map(peek, args)))
         if gives_number:
@@ -108,9 +115,9 @@ def _call(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = gate.as_operands(function, args, kwargs)
     operands = gate.leaves((args, kwargs))
     has_arrays = any(map(is_proxy, operands))
-    if not has_arrays and not is_creator and gate.is_pure(function, operands):
-        if isinstance(function, type) or not any(map(is_stand_in, operands)):
-            return _folded(gate, function, args, kwargs)
+    is_constant = isinstance(function, type) or not any(map(is_stand_in, operands))
+    if is_constant and not has_arrays and not is_creator and gate.is_pure(function, operands):
+        return _folded(gate, function, args, kwargs)
     if isinstance(function, type):
         if len(args) == 1 and not kwargs and issubclass(function, np.number | np.bool_) and has_arrays:
             converted = gate.call(np.asarray, args[0]).astype(function, copy=False)

@@ -24,7 +24,14 @@ from fusedsl.runtime.kinds.kind import MEMORY_MAPS
 from fusedsl.support.keys import exact_key
 from fusedsl.support.trees import is_container
 from fusedsl.tracing import lazy
-from fusedsl.tracing.capture.values import BOUND_C_METHODS, MAX_ITEMS, is_constant, is_plain_tuple, is_value
+from fusedsl.tracing.capture.values import (
+    BOUND_C_METHODS,
+    MAX_ITEMS,
+    is_constant,
+    is_known_by_name,
+    is_plain_tuple,
+    is_value,
+)
 from fusedsl.tracing.numbers import SymbolicNumber, named
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.replay.explaining import changed_value
@@ -134,7 +141,7 @@ class Objects:
         if kind in BOUND_C_METHODS and type(value.__self__) is np.ufunc:  # made anew each time
             recorder.guard(operand, "==", value, why)
             return value
-        is_code = kind is FunctionType and not recorder.varies(label, id(value))
+        is_code = kind is FunctionType and (is_known_by_name(value) or not recorder.varies(label, id(value)))
         if is_code or is_constant(value) or issubclass(kind, type | ModuleType | enum.Enum):
             recorder.guard(operand, "is", value, why)
             return value if is_constant(value) else self.constant(value, label).seen
@@ -144,7 +151,14 @@ class Objects:
             return self.enter(
                 Entry(self._proxy(source, label, is_argument, is_scalar=True), source, label)
             ).seen
-        seen = self._array(operand, value, label, is_argument)
+        # A tensor that PyTorch makes in a call on ndarrays is for PyTorch to go on with.
+        library = kind_of(value) if is_symbolic and not is_argument else None
+        is_apart = library and not library.acts_as_ndarray and library not in session.kinds.values()
+        seen = (
+            value
+            if is_apart and not session.devices - {"cpu"}
+            else self._array(operand, value, label, is_argument)
+        )
         if kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
             seen = self._taken_apart(operand, value, label, is_symbolic, is_argument)
             if not value:
@@ -174,7 +188,7 @@ class Objects:
         """A proxy, or else `value`."""
         session, recorder, source = self._session, self._recorder, operand
         is_elsewhere = type(value) is Spec or (
-            type(value) not in ARRAY_TYPES and hasattr(type(value), "__array__")
+            type(value) not in ARRAY_TYPES and any(hasattr(type(value), name) for name in _ARRAY_PROTOCOLS)
         )
         if is_elsewhere and (successor := session.executor.successor(value)) and not recorder.has_effects:
             session.unwind(successor=successor)

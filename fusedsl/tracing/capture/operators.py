@@ -12,7 +12,7 @@ from fusedsl.tracing.capture.attributes import call_special, overrides
 from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
 from fusedsl.tracing.capture.pure import evaluated, is_data
 from fusedsl.tracing.capture.recipes import Remade, compiled_base
-from fusedsl.tracing.capture.values import MAX_ITEMS, is_fixed, is_stand_in, is_traced, module_of
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_fixed, is_stand_in, is_traced, is_value, module_of
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 
@@ -39,7 +39,7 @@ _CONTAINERS = (*SEQUENCES, *SETS, *MAPPINGS)
 def _is_ready(value: Any) -> bool:
     """A number, or a computed scalar that the host can read at no cost."""
     if type(value) is not Proxy:
-        return is_number(value)
+        return is_number(value) and is_value(peek(value))
     session = value._session
     is_idle = not (session.has_pending_effects or session.tape or session.kinds.get("cpu"))
     return value._is_scalar and type(value._storage.real) is np.ndarray and is_idle

@@ -18,7 +18,7 @@ from fusedsl.errors import FusionError
 from fusedsl.graph.symbolic import Expr
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.deferred import Deferred
-from fusedsl.runtime.kinds import kind_in, note_writes
+from fusedsl.runtime.kinds import kind_in, kind_of, note_writes
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import fresh, read
@@ -206,7 +206,8 @@ class Outside:
         wrap = None
         if event and event.device != "cpu" and package not in _KNOW_DEVICES:
             wrap = functools.partial(_by_way_of_host, self.executor.overwrite)
-        form = Form.RESULT if only_holds or package in _KNOW_DEVICES else Form.BARE
+        has_tensors = any(kind_of(each) for each in args)
+        form = Form.RESULT if only_holds or has_tensors or package in _KNOW_DEVICES else Form.BARE
         is_isolated = is_isolated and (only_holds or not (proxies or session.has_pending_effects))
         self.settle([callee, *args, *kwargs.values()], event, is_isolated=is_isolated)
         return self._called(

@@ -161,6 +161,12 @@ def is_impure(function: Any) -> bool:
     return getattr(function, "__name__", "") in _IMPURE_IN_NUMPY
 
 
+def is_known_by_name(function: types.FunctionType) -> bool:
+    """Whether the capture may treat it in a way of its own. All others with one code object are alike."""
+    module = module_of(function)
+    return not is_traced(module) or module.startswith(("numpy", "scipy.special", "fusedsl"))
+
+
 def is_ours(module: str) -> bool:
     """Whether its functions are written for stand-ins, and run as they are."""
     return module.startswith(_OURS) and not is_traced(module)
