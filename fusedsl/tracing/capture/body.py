@@ -18,7 +18,7 @@ from fusedsl.tracing.capture.values import is_fixed, is_stand_in
 from fusedsl.tracing.dispatch import dispatch
 from fusedsl.tracing.gradients.tape import Tape
 from fusedsl.tracing.numbers import symbolic
-from fusedsl.tracing.proxy import is_proxy
+from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.tree import Stop
 from fusedsl.tracing.session import Executor, Session, Surroundings, Unwind, active
@@ -126,7 +126,7 @@ def _finished(gate: Gate, result: Any, form: Form) -> Any:
         stored = [each for each in gate.recipes.reached(gate.journal.values()) if session.tape.varies(each)]
         form = Form.RESULT if session.tape else form  # autograd needs tensors
         result = session.tape.concluded(result, stored)
-        arrays = [*session.written, *(each._storage for each in gate.leaves(result) if is_proxy(each))]
+        arrays = [*session.written, *(each._storage for each in gate.leaves(result) if type(each) is Proxy)]
         is_alone = not (
             recorder.has_effects or gate.journal.stores or any(each.is_captured for each in arrays)
         )
