@@ -79,7 +79,9 @@ class Memory:
         """A masked load for masks that mostly hold in every lane or in none, as at an array's edges."""
         emit = self.emit
         if stride == 0 or emit.target.masks_memory(ITEMSIZE[dtype]):
-            return self.load(pointer, dtype, lanes, stride, mask)
+            # Even with no lane, a load from a page that is not mapped takes hundreds of cycles.
+            mapped = self.builder.select(emit.any_lane(mask), pointer, self.builder.function.args[0])
+            return self.load(mapped, dtype, lanes, stride, mask)
         result, whole = Registers(emit, [zeros(dtype, 1)], lanes), emit.every_lane(mask)
         with self.function.when(whole):
             result.set([self.load(pointer, dtype, lanes, stride)])

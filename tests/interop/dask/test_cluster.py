@@ -45,7 +45,7 @@ def test_workers_stream_the_data_and_compile_each_kernel_once(client):
         disk_cache.write = lambda key, code: log["compiled"].append(key)
         run_body = pipeline.run_body
         pipeline.run_body = lambda f, *args, **kwargs: (
-            log["traced"].append(f.__name__) or run_body(f, *args, **kwargs)
+            log["traced"].append(f.function.__name__) or run_body(f, *args, **kwargs)
         )
 
     def report():
