@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from fusedsl import interop
-from fusedsl.api.options import OptionValues, checked, for_gradient
+from fusedsl.api.options import OptionValues, checked, for_gradient, kept
 from fusedsl.api.plan import Plan
 from fusedsl.driver.caches import CacheInfo, Caches
 from fusedsl.driver.dry_run import DryRun, Observer
@@ -34,6 +34,7 @@ class FusedFunction(Inlined, Generic[P, R]):
             raise TypeError(
                 f"fuse takes a function, and options by keyword; it got a {type(function).__name__}"
             )
+        values = kept(values)
         if isinstance(function, FusedFunction):
             function, values = function.__wrapped__, function._values | values
         named = function.func if isinstance(function, functools.partial) else function
@@ -169,6 +170,6 @@ def fuse(**options: Unpack[OptionValues]) -> Callable[[Callable[P, R]], FusedFun
 def fuse(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
     """Make a NumPy function run as fused kernels, on the device that its arguments live on."""
     if function is None:
-        checked(options)
+        checked(options := kept(options))
         return functools.partial(FusedFunction, values=options)
     return FusedFunction(function, options)

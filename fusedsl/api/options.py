@@ -6,7 +6,7 @@ import difflib
 import inspect
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypedDict
 
@@ -22,8 +22,8 @@ from fusedsl.tracing.rules.table import RULES
 class OptionValues(TypedDict, total=False):
     strict: bool
     op_range: tuple[int, int] | None
-    blocklist: Iterable[str]
-    allowlist: Iterable[str]
+    blocklist: Iterable[str | Callable[..., Any]]
+    allowlist: Iterable[str | Callable[..., Any]]
     min_segment_size: int | None
     max_segment_size: int | None
     cache_size: int
@@ -32,10 +32,21 @@ class OptionValues(TypedDict, total=False):
     fastmath: bool
 
 
+def kept(values: OptionValues) -> OptionValues:
+    """With lists of ops that can be read again, as a generator cannot."""
+    lists = {
+        name: value for name in ("blocklist", "allowlist") if isinstance(value := values.get(name), Iterator)
+    }
+    return values | {name: list(value) for name, value in lists.items()}  # type: ignore[return-value]
+
+
 def checked(values: Mapping[str, Any]) -> Options:
     for name in values.keys() - OptionValues.__annotations__.keys():
         raise TypeError(f"fuse has no option {name!r}{_suggestion(name, OptionValues.__annotations__)}")
     given = {name: value for name, value in values.items() if value is not None}
+    for name in ("strict", "autotune", "fastmath"):
+        if not isinstance(flag := given.get(name, False), int | np.bool_) or flag not in (0, 1):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     least, most, cache_size = (
         _positive(name, given) for name in ("min_segment_size", "max_segment_size", "cache_size")
     )
@@ -61,8 +72,8 @@ def checked(values: Mapping[str, Any]) -> Options:
 
 def for_gradient(values: OptionValues) -> OptionValues:
     """Without those that count a function's ops or segments, of which its gradient has others."""
-    kept: Any = {name: value for name, value in values.items() if name not in ("schedule", "op_range")}
-    return kept  # type: ignore[no-any-return]
+    others: Any = {name: value for name, value in values.items() if name not in ("schedule", "op_range")}
+    return others  # type: ignore[no-any-return]
 
 
 def _positive(name: str, given: Mapping[str, Any]) -> int | None:
@@ -84,10 +95,11 @@ def _op_range(value: Any) -> tuple[int, int]:
 
 
 def _op_names(option: str, names: Any) -> frozenset[str]:
-    if isinstance(names, str):
-        raise TypeError(f"{option} takes a list of op names, such as [{names!r}]")
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{option} takes a list of op names, such as [{getattr(names, '__name__', names)!r}]")
     found: set[str] = set()
-    for name in names:
+    for op in names:
+        name = name_of(op) if callable(op) and hasattr(op, "__name__") else op
         if not isinstance(name, str) or name not in _known_names():
             raise ValueError(f"{option} names an unknown op {name!r}{_suggestion(str(name), _known_names())}")
         meant = _known_names()[name]

@@ -15,7 +15,8 @@ from fusedsl.runtime.cuda.driver import gpu_named
 from fusedsl.runtime.cuda.replay import Recording
 from fusedsl.runtime.cuda.streams import current_stream
 from fusedsl.tracing.capture.objects import DeviceScalar
-from fusedsl.tracing.replay.tree import Effect, Guard, Launch, Stretch
+from fusedsl.tracing.replay.steps import Effect, Guard, Launch
+from fusedsl.tracing.replay.tree import Stretch
 
 TURNS_IN_A_GRAPH = 24  # after which 2, 3 or 4 arrays that take turns are back in their places
 PLAIN_TURNS = 4  # before the graph, for the loop to own its arrays, and after it, for its numbers

@@ -12,11 +12,10 @@ from fusedsl.driver.templates import Templates
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.source import Source, tuple_of
 from fusedsl.graph.symbolic import Expr
-from fusedsl.runtime.arrays import signature_of
+from fusedsl.runtime.arrays import layout_of, signature_of
 from fusedsl.runtime.kinds import ResultKinds, with_streams_of
 from fusedsl.support.lazy import cached_property
 from fusedsl.tracing.replay.explaining import changed_guard, changed_layout
-from fusedsl.tracing.replay.slots import layout_of
 
 Prepare = Callable[[Sequence[Any]], Entry]  # plans and compiles the program for these inputs, if need be
 
@@ -38,7 +37,7 @@ class Lookup:
         self._found: dict[Hashable, Entry] = {}
         self.latest = NO_ENTRY
 
-    def write_lookup(self, source: Source, inputs: list[str], miss: str) -> str:
+    def write_lookup(self, source: Source, inputs: list[str], miss: str) -> None:
         parts = (
             f"{inputs[at]}.shape, {inputs[at]}.strides, {inputs[at]}.dtype"
             if at in self._on_host
@@ -46,12 +45,17 @@ class Lookup:
             for at in self._layouts
         )
         me = source.hold(self)
-        source.line(f"entry, inputs, signatures = {me}.latest, {tuple_of(inputs)}, {tuple_of(parts)}")
+        source.line(f"entry, signatures = {me}.latest, {tuple_of(parts)}")
         with source.block(
             "if entry.signatures != signatures or (entry.steering and not entry.is_steered_by(inputs)):"
         ):
             source.line(f"if (entry := {me}.find(signatures, inputs)) is None: return {miss}")
         source.line(f"entry.used = {source.hold(self._caches)}.calls")
+
+    def array_slots(self) -> list[int]:
+        return list(self._layouts)
+
+    def run_code(self, source: Source) -> str:
         return (
             f"{source.hold(self._on_streams)}((entry, inputs))" if self._on_streams else "entry.run(inputs)"
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fusedsl.driver import graphs
@@ -16,10 +16,13 @@ from fusedsl.tracing.capture.body import Body, RunPlain
 from fusedsl.tracing.capture.values import Service
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.gradients.autograd import Recorded
-from fusedsl.tracing.replay.tree import Stop
+from fusedsl.tracing.replay.steps import Effect, Read
+from fusedsl.tracing.replay.tree import MAX_CHILDREN, Stop, Stretch
+from fusedsl.tracing.replay.writing import TurnsWriter
 from fusedsl.tracing.session import Surroundings
 
 ALLOWANCE = 4_000_000  # for misses, as `Tree` counts them
+_BATCH = 256  # turns between two looks at all that a turn reads, which another thread may have changed
 Trace = Callable[[Tree, Stop], Any]
 
 
@@ -53,6 +56,7 @@ class LoopRunner(Service):
             int, Tree
         ] = {}  # by the order of magnitude of the arrays, on which the gain depends
         self._turn = None if loop.cells else loop.turn(names, ())
+        self._repeaters: dict[Stretch, Callable[..., Any] | None] = {}
         self.gain = 0  # of its latest run
         self.why_plain: str | None = None
         self.__name__ = "the loop"
@@ -87,17 +91,38 @@ class LoopRunner(Service):
         tree.pause -= 1
         return loop.rest(self._names, cells)(*stack, *state, *fixed)
 
-    def _turns(self, tree: Tree, head: Any, items: Iterable[Any], state: Any, fixed: Any) -> Any:
-        follow, exit_taken = tree.root.follow, AGAIN
-        for item in items:
+    def _turns(self, tree: Tree, head: Any, items: Iterator[Any], state: Any, fixed: Any) -> Any:
+        """Each turn that is replayed whole is followed by a batch of those that take the same path."""
+        root, exit_taken, item = tree.root, AGAIN, next(items, None)
+        while item is not None:
             tree.runs += 1
-            outcome = follow((*head, *item, *state, *fixed))
-            if type(outcome) is not tuple:
-                outcome = self._missed(tree, outcome, (*head, *item, *state, *fixed))
-            exit_taken, state = outcome
-            if exit_taken or tree.pause:
+            outcome, item = root.follow(registers := (*head, *item, *state, *fixed)), None
+            if type(outcome) is tuple and not outcome[0] and (repeat := self._repeater(root, len(head))):
+                counter = itertools.count()
+                batch = map(operator.itemgetter(0), zip(itertools.islice(items, _BATCH), counter))  # noqa: B905
+                outcome = repeat(head, batch, outcome[1], fixed)
+                tree.runs += next(counter)
+                if type(outcome) is tuple:
+                    outcome, item = (AGAIN, outcome[0]), outcome[1]
+            exit_taken, state = outcome if type(outcome) is tuple else self._missed(tree, outcome, registers)
+            if exit_taken or (tree.pause and item is None):
                 break
+            item, registers = next(items, None) if item is None else item, ()
         return exit_taken, state
+
+    def _repeater(self, root: Stretch, first_item: int) -> Callable[..., Any] | None:
+        turn = root.children[0] if root.children else root
+        if turn not in self._repeaters:
+            # The exit is the first item of the last thing that a turn builds.
+            built = [*turn.checks, *turn.effects][-1:]
+            goes_on = turn.result and [step.operands[:1] for step in built if type(step) is Read] == [
+                (AGAIN,)
+            ]
+            is_whole = (goes_on or turn.result == [(AGAIN, ())]) and Effect not in map(type, turn.effects)
+            writer = TurnsWriter(turn, first_item, int(self.loop.is_for), len(self.loop.carried))
+            self._repeaters = {} if len(self._repeaters) > MAX_CHILDREN else self._repeaters
+            self._repeaters[turn] = writer.function() if is_whole else None
+        return self._repeaters.get(turn)
 
     def _launch_as_graph(self, tree: Tree, head: Any, items: Any, state: Any, values: Any) -> None:
         numbers = [len(head), *(len(head) + 1 + at for at in graphs.numbers_in(state))]

@@ -53,7 +53,8 @@ class Term:
         for part in (0, 1) if dtype.kind == "c" else (None,):
             value = _convert(dtype.type, builder.facts.peek(expr), part)
             if type(expr) is Expr:
-                converted = call(_convert, dtype.type, expr, part)
+                is_plain = part is None and not is_half(dtype)
+                converted = call(dtype.type, expr) if is_plain else call(_convert, dtype.type, expr, part)
                 if name := names.get(expr):
                     names[converted] = name
                 parts.append(builder.node("scalar", (), (), real, converted))

@@ -93,6 +93,11 @@ def signature_of(array: Any) -> tuple[Hashable, ...]:
     return array.shape, array.strides, array.dtype, array.device, type(array) is Spec or array.pointer & 15
 
 
+def layout_of(array: Any) -> Hashable:
+    """All of an array that a trace depends on, whatever its guards say."""
+    return len(array.shape), array.dtype, array.device, needs_staging(array)
+
+
 def alignment_of(array: Any) -> int:
     if type(array) is DeviceArray:
         address = array.pointer | 16

@@ -14,7 +14,7 @@ from fusedsl.graph.node import Operation
 from fusedsl.runtime.arrays import may_overlap
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.support.trees import leaves_of, map_leaves
-from fusedsl.tracing import lazy
+from fusedsl.tracing import lazy, methods
 from fusedsl.tracing.arrays import current
 from fusedsl.tracing.numbers import force, operand_of
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -67,7 +67,12 @@ def demanded(function: Callable[..., Any], proxy: Proxy, *args: Any) -> Any:
     recorder, values = session.recorder, session.outside.recipes.array(proxy)
     if type(storage.real) is not np.ndarray:
         values = recorder.build(_scalar_on_host if proxy._is_scalar else on_host, values)
-    result = recorder.read(function, values, *map(operand_of, args), is_new=not proxy._is_scalar)
+    is_at_hand = function is methods.element and proxy._is_scalar
+    result = (
+        values
+        if is_at_hand
+        else recorder.read(function, values, *map(operand_of, args), is_new=not proxy._is_scalar)
+    )
     answer = session.outside.objects.admit(result, f"the value at {location}", is_symbolic=True)
     if function is bool:
         session.outside.note_branch(location, answer)

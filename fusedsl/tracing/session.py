@@ -22,7 +22,7 @@ from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
-from fusedsl.tracing.replay.tree import Launch, Plans
+from fusedsl.tracing.replay.steps import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
@@ -289,7 +289,7 @@ class Session(Builder):
     def require_unwritten(self, storage: Storage) -> None:
         """Before the host reads a mirrored array: flushes if a recorded write could change it."""
         targets = [*self.written, *self._sealed_writes]
-        if any(may_overlap(storage.real, target.real) for target in targets) or storage in self.written:
+        if self.recorder.choose(lambda: any(may_overlap(storage.real, target.real) for target in targets)):
             self.flush()
         else:
             self.slots.guard_overlaps([storage.source], [target.source for target in targets])

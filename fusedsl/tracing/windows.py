@@ -14,7 +14,7 @@ import numpy as np
 from fusedsl.graph.symbolic import call, pack
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.support.trees import leaves_of
-from fusedsl.tracing.numbers import is_number, operand_of, peek, varies
+from fusedsl.tracing.numbers import SymbolicNumber, is_number, operand_of, peek, varies
 from fusedsl.tracing.proxy import Proxy
 
 
@@ -46,7 +46,12 @@ def indexed(function: Any, array: Proxy, key: Any, *value: Any) -> Any:
         label = f"{storage.name}[{', '.join(str(peek(part)) for part in parts)}]"
         return session.outside.objects.admit(element, label, is_symbolic=any(map(varies, parts)))
     is_element = _is_element(array, parts)
-    source = recorder.read(operator.getitem, base, _packed(operands + [...] * is_element))
+    has_fixed_bounds = not any(
+        type(x) is SymbolicNumber for p in parts if type(p) is slice for x in leaves_of(p)
+    )
+    traits = {"is_stable": True, "keeps_layout": has_fixed_bounds and type(storage.real) is np.ndarray}
+    source = recorder.read(operator.getitem, base, _packed(operands + [...] * is_element), **traits)
+    recorder.bases[source] = recorder.bases.get(base, base)
     window = session.outside.objects.window(source, array)
     if value:
         return operator.setitem(window, () if is_element else ..., value[0])

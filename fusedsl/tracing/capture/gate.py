@@ -189,7 +189,7 @@ class Gate(Outside):
     def opened(self, value: Any, *, wholly: bool = False, most: float = math.inf) -> Any:
         """An own copy of an outside container of at `most` that many items, and `wholly` of those inside it."""
         kind: Any = type(value)
-        if self.is_shut(value) and (not hasattr(kind, "__len__") or len(self.objects.real(value)) <= most):
+        if self.is_shut(value) and not self.is_longer(value, most):
             if kind in (*SEQUENCES, *SETS):
                 items = self.call(ops.iterator, value)
                 value = kind(items if kind in SEQUENCES else (self.call(ops.as_key, item) for item in items))
@@ -206,6 +206,11 @@ class Gate(Outside):
         keys, items = children(value)
         inner = [self.opened(each, wholly=True, most=most) for each in items]
         return value if same_items(items, inner) else assemble(type(value), keys, inner)
+
+    def is_longer(self, value: Any, most: float) -> bool:
+        """Of an outside container. This is no guard, so either answer must be right for any length."""
+        is_sized = type(value) in (*SEQUENCES, *SETS, *MAPPINGS) and self.is_shut(value)
+        return is_sized and self.recorder.choose(lambda: len(self.objects.real(value)) > most)
 
     def is_shut(self, value: Any) -> bool:
         """Whether it is an outside object whose contents the body must read through the gate."""

@@ -247,10 +247,9 @@ def is_long(gate: Gate, items: Any, most: int = MAX_ITEMS) -> bool:
         return gate.recorder.choose(lambda: bool(items.ndim) and peek(items.shape[0]) > most)
     if gate.is_shut(items) and is_builtin(type(items)) and hasattr(type(items), "__next__"):
         return True
-    is_sized = type(peek(items)) is range or (
-        type(items) in (*SEQUENCES, *SETS, *MAPPINGS) and gate.is_shut(items)
-    )
-    return is_sized and gate.recorder.choose(lambda: len(gate.objects.real(peek(items))) > most)
+    if type(peek(items)) is range:
+        return gate.recorder.choose(lambda: len(peek(items)) > most)
+    return gate.is_longer(items, most)
 
 
 def _consumer(polyfill: Any) -> Any:

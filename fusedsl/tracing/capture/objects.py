@@ -163,6 +163,10 @@ class Objects:
             seen = self._taken_apart(operand, value, label, is_symbolic, is_argument)
             if not value:
                 return seen  # there is just one empty tuple
+        elif is_plain_tuple(kind):
+            recorder.guard(
+                call(operator.gt, call(len, operand), MAX_ITEMS), "is", True, f"{label} is shorter"
+            )
         return self.enter(Entry(seen, operand, label, is_argument and is_container(kind))).seen
 
     def _taken_apart(

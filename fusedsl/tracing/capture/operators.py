@@ -86,7 +86,7 @@ def _of_containers(gate: Gate, function: Any, a: Any, b: Any) -> Any:
             gate.call(list.extend, a, b)
             return a
         return UNKNOWN if gate.is_shut(a) else function(a, gate.opened(force(b)))
-    if any(gate.is_shut(each) and len(gate.objects.real(each)) > MAX_ITEMS for each in (a, b)):
+    if any(gate.is_longer(each, MAX_ITEMS) for each in (a, b)):
         return UNKNOWN
     if isinstance(peek(a), np.generic) or isinstance(peek(b), np.generic):
         return UNKNOWN

@@ -10,6 +10,7 @@ import collections
 import enum
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
@@ -239,7 +240,8 @@ class Recipes:
         return operand
 
     def _once(self, proxy: Proxy, key: Any, make: Callable[[], Any]) -> Any:
-        if (id(proxy), key) not in self._arrays or proxy._storage.is_private:
+        key = key, proxy._storage.is_private
+        if (id(proxy), key) not in self._arrays:
             self._arrays[id(proxy), key] = proxy, make()
         return self._arrays[id(proxy), key][1]
 
@@ -257,4 +259,4 @@ class Recipes:
             steps = tuple(step.evaluated(numbered) for step in proxy._steps)
             operand = recorder.build(_view, operand, steps, proxy._writeable, *sizes)
         is_host_scalar = proxy._is_scalar and type(storage.real) is np.ndarray
-        return recorder.build(np.ndarray.__getitem__, operand, ()) if is_host_scalar else operand
+        return recorder.build(operator.getitem, operand, ()) if is_host_scalar else operand

@@ -19,7 +19,8 @@ from fusedsl.graph.symbolic import Expr, call, given
 from fusedsl.runtime.arrays import Spec
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.support.keys import exact_key
-from fusedsl.tracing.replay.tree import Effect, Explanation, Guard, Launch, Raised, Read, Stop, Stretch
+from fusedsl.tracing.replay.steps import Effect, Explanation, Guard, Launch, Raised, Read
+from fusedsl.tracing.replay.tree import Stop, Stretch
 
 T = TypeVar("T")
 MAX_STRETCHES = 128  # in one path
@@ -35,7 +36,8 @@ class Recorder:
         self.names: dict[int, str] = {}  # of registers
         self.history, self._facts = history, Facts(self.values)
         self.obstacle: str | None = stop.why if stop.error else None  # why this path cannot be kept
-        self.effect_count = 0
+        self.effect_count = self._python_effects = 0  # with launches, and without
+        self.bases: dict[Expr, Any] = {}  # of windows
         done = stop.stretch.lineage()
         steps = [step for stretch in done for step in (*stretch.checks, *stretch.effects)]
         count = len(self.values)
@@ -73,6 +75,7 @@ class Recorder:
         if sum(self.values[at].nbytes for at in unneeded if at in self._computed) > MAX_HELD_BYTES:
             self.give_up("a replay would hold on to too many large temporaries")
         if self.obstacle and not self.is_behind:
+            self._python_effects += 1  # so that no read of them is met again
             for at in unneeded:  # sizes may still be asked of it
                 array = self.values[at]
                 self.values[at] = Spec(array.shape, array.strides, array.dtype, array.device, None)
@@ -117,21 +120,25 @@ class Recorder:
 
     # Reads and guards
 
-    def read(self, function: Callable[..., Any], *operands: Any, is_new: bool = False) -> Expr:
-        """If its result `is_new` each time, two equal reads are not merged."""
-        key = self._key(function, operands, is_new)
+    def read(
+        self, function: Callable[..., Any], *operands: Any, is_new: bool = False, **traits: bool
+    ) -> Expr:
+        """If its result `is_new` each time, two equal reads are not merged. `traits` are those of `Read`."""
+        has_arrays = any(
+            hasattr(type(self.value(x)), "__dlpack__")
+            for x in operands
+            if type(x) is Expr or type(x) is np.ndarray
+        )
+        traits = {"is_stable": not (is_new or has_arrays)} | traits
+        key = self._key(function, operands, is_new, traits["is_stable"] and not has_arrays)
+        if key not in self._reads and (key, Raised) not in self._reads:
+            outcome = _attempt(function, *self._present(operands))
+            is_raised = type(outcome) is Raised
+            called: tuple[Any, Any] = (_attempt, (function, *operands)) if is_raised else (function, operands)
+            step = Read(*called, 0, (key, Raised) if is_raised else key, **traits)
+            self._reads[step.key] = self._register(outcome, self._for_checks().checks, step)
         if key not in self._reads:
-            attempted = self._key(_attempt, (function, *operands), is_new)
-            if attempted not in self._reads:
-                outcome = _attempt(function, *self._present(operands))
-                if type(outcome) is Raised:
-                    function, operands, key = _attempt, (function, *operands), attempted
-                self._reads[key] = self._register(
-                    outcome, self._for_checks().checks, Read, function, operands, key
-                )
-            key = attempted if attempted in self._reads else key
-            if key is attempted:
-                self._check_outcome(given(self._reads[key]))
+            self._check_outcome(given(self._reads[key, Raised]))
         return given(self._reads[key])
 
     def build(self, function: Callable[..., Any], *operands: Any, made: Any = None) -> Expr:
@@ -140,7 +147,7 @@ class Recorder:
         if key not in self._reads:
             stretch, value = self._path[-1], function(*self._present(operands)) if made is None else made
             steps = stretch.effects or stretch.checks
-            self._reads[key] = self._register(value, steps, Read, function, operands, key)
+            self._reads[key] = self._register(value, steps, Read(function, operands, 0, key))
         return given(self._reads[key])
 
     def guard(self, operand: Any, test: str, expected: Any, why: Explanation) -> None:
@@ -166,8 +173,14 @@ class Recorder:
             self.guard(call(exact_key, operand), "==", exact_key(value), why)
         return value
 
-    def _key(self, function: Any, operands: Sequence[Any], is_new: bool) -> Hashable:
-        key = self.effect_count, function, *map(_operand_key, operands)
+    def _key(
+        self, function: Any, operands: Sequence[Any], is_new: bool, outlives_launches: bool = False
+    ) -> Hashable:
+        key = (
+            self._python_effects if outlives_launches else -1 - self.effect_count,
+            function,
+            *map(_operand_key, operands),
+        )
         if not is_new:
             return key
         self._occurrences[key] += 1
@@ -178,10 +191,8 @@ class Recorder:
             raise FusionError("the body did not repeat what it did in an earlier call with the same values")
         return self._facts.peek_all(operands)
 
-    def _register(
-        self, value: Any, steps: list[Any], kind: Any, function: Any, operands: Any, extra: Any
-    ) -> int:
-        steps.append(kind(function, operands, len(self.values), extra))
+    def _register(self, value: Any, steps: list[Any], step: Read | Effect) -> int:
+        steps.append(step._replace(register=len(self.values)))
         self.values.append(value)
         return len(self.values) - 1
 
@@ -202,6 +213,7 @@ class Recorder:
 
     def effect(self, function: Callable[..., Any], *operands: Any, perform: Any = None) -> Expr:
         """`perform` does the same for this run alone, if that must differ."""
+        self._python_effects += 1
         self.effect_count, self.has_effects = self.effect_count + 1, True
         if self.is_behind:
             step = self._next_done()
@@ -211,7 +223,9 @@ class Recorder:
             outcome = _attempt(perform or function, *self._facts.peek_all(operands))
             may_raise = type(outcome) is Raised
             function = partial(_attempt, function) if may_raise else function
-            register = self._register(outcome, self._path[-1].effects, Effect, function, operands, may_raise)
+            register = self._register(
+                outcome, self._path[-1].effects, Effect(function, operands, 0, may_raise)
+            )
         if may_raise:
             self._check_outcome(given(register))
         return given(register)

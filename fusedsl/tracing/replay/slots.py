@@ -6,7 +6,7 @@ A program numbers its inputs from 0, as *slots*, so that equal programs can shar
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,17 +14,18 @@ import numpy as np
 
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.symbolic import Expr, call, given, mark_dependents, substituted
-from fusedsl.runtime.arrays import is_traceable, is_writeable, may_overlap, needs_staging, overlapping_pairs
+from fusedsl.runtime.arrays import (
+    is_traceable,
+    is_writeable,
+    layout_of,
+    may_overlap,
+    overlapping_pairs,
+)
 from fusedsl.tracing.replay.explaining import changed_guard, changed_layout
 from fusedsl.tracing.replay.recorder import Recorder
 
 _BOUNDS_OVERLAP = np.may_share_memory.__wrapped__  # type: ignore[attr-defined]  # with no dispatch
 _MAX_COMPARED_IN_PAIRS = 48  # past this many pairs, sorting by address is quicker
-
-
-def layout_of(array: Any) -> Hashable:
-    """All of an array that a trace depends on, whatever its guards say."""
-    return len(array.shape), array.dtype, array.device, needs_staging(array)
 
 
 def _overlaps(watched: int, *arrays: Any) -> frozenset[tuple[int, int]]:
@@ -104,11 +105,12 @@ class Slots:
             operand, "==", expected, partial(changed_guard, operand, expected, self._recorder.names)
         )
 
-    def _overlap_test(self, *operands: Any) -> Any:
-        arrays = [self._recorder.value(operand) for operand in operands]
-        return (
-            _BOUNDS_OVERLAP if all(type(x) is np.ndarray and is_traceable(x) for x in arrays) else may_overlap
-        )
+    def _overlap_test(self, a: Any, b: Any) -> Any:
+        """For windows on arrays that lie apart, it is enough that those do."""
+        recorder, bases = self._recorder, [self._recorder.bases.get(each, each) for each in (a, b)]
+        operands = (a, b) if may_overlap(*map(recorder.value, bases)) else bases
+        are_plain = all(type(x) is np.ndarray and is_traceable(x) for x in map(recorder.value, operands))
+        return call(_BOUNDS_OVERLAP if are_plain else may_overlap, *operands)
 
     def guard_overlaps(self, watched: Sequence[Any], others: Sequence[Any]) -> None:
         """Later calls must repeat which of these arrays share memory with a watched one."""
@@ -117,8 +119,6 @@ class Slots:
         if len(first) * len(arrays) > _MAX_COMPARED_IN_PAIRS:
             tests = [call(_overlaps, len(first), *arrays)]
         else:
-            tests = [
-                call(self._overlap_test(a, b), a, b) for at, a in enumerate(first) for b in arrays[at + 1 :]
-            ]
+            tests = [self._overlap_test(a, b) for at, a in enumerate(first) for b in arrays[at + 1 :]]
         for test in tests:
             self._recorder.guard(test, "==", self._recorder.value(test), "other arrays share memory")
