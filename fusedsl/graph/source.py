@@ -12,7 +12,7 @@ from fusedsl.graph.symbolic import Expr, in_order
 F = TypeVar("F")
 
 # A call would cost more than the operation.
-_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "is_": "is"}
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SIGNS |= {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _WRITTEN_OUT = {id(getattr(operator, name)): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
 _WRITTEN_OUT[id(operator.getitem)] = "{}[{}]"

@@ -329,6 +329,8 @@ class Session(Builder):
         recorder, is_replayed = self.recorder, self.recorder.is_behind
         if event:
             self.executor.allow_break(event)
+        if last is None or self.may_fail:
+            self.outside.objects.guard_distinct()
         recording, self.graph.recording = self.graph.recording, None
         if self.tape:
             self.tape.before_flush(event)

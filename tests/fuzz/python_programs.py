@@ -84,7 +84,7 @@ FORMS = {
     "I": """
         n ; k ; G ; 1 ; 3 ; 0 ; Box.rate ; type(box).rate ; TABLE["p"] ; SETTINGS.q ; SETTINGS.other ; len(items) % 5
         items[0] ; twin[-1] ; TICK() ; bump() ; next(FEED) ; (I + I) % 5 ; int(N) % 5 ; len(x) ; len(LOG) % 4
-        sum(TABLE[key] for key in "pq") % 5 ; getattr(box, "extra", 2) ; len(f"{I}{N:.1f}") % 5 ; sum(items) % 5
+        sum(TABLE[key] for key in "pq") % 5 ; getattr(box, "extra", 2) ; len(f"{k}{m:.1f}") % 5 ; sum(items) % 5
     """,
     "C": """
         N > 2 ; I == 1 ; A.sum() > 14 ; (A > 5).any() ; items is twin ; x is y ; box is SHARED ; "r" in TABLE

@@ -30,6 +30,10 @@ def builtins_of(names: dict[str, Any]) -> dict[str, Any]:
     return found if isinstance(found, dict) else vars(found)
 
 
+def store_global(names: dict[str, Any], name: str, value: Any) -> None:
+    names[name] = value
+
+
 def delete_global(names: dict[str, Any], name: str) -> None:
     if names.pop(name, MISSING) is MISSING:
         raise NameError(f"name {name!r} is not defined", name=name)

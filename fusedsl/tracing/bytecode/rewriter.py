@@ -243,7 +243,7 @@ class Rewriter:
                 load = through(ops.load_global, 1, with_globals=True)
                 return [("LOAD_CONST", arg[1]), *load, *_AS_CALLABLE * arg[0]]
             case "STORE_GLOBAL":
-                store = through(operator.setitem, 2, operator.itemgetter(0, 2, 1), with_globals=True)
+                store = through(ops.store_global, 2, operator.itemgetter(0, 2, 1), with_globals=True)
                 return [("LOAD_CONST", arg), *store, _DISCARD]
             case "DELETE_GLOBAL":
                 return [("LOAD_CONST", arg), *through(ops.delete_global, 1, with_globals=True), _DISCARD]

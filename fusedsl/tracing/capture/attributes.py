@@ -234,6 +234,12 @@ def _load_global(gate: Gate, names: dict[str, Any], name: str) -> Any:
     return ops.load_global({"__builtins__": {}}, name) if value is MISSING else value
 
 
+@handles_each(ops.store_global, ops.delete_global)
+def _change_global(function: Any, gate: Gate, names: dict[str, Any], name: str, *value: Any) -> Any:
+    gate.objects.constant(names, "globals()")
+    return gate.call(operator.setitem, names, name, *value) if value else UNKNOWN
+
+
 @handles(ops.load_cell)
 def _load_cell(gate: Gate, cell: CellType, unbound: Any) -> Any:
     entry: Entry | None = gate.objects.find(cell)

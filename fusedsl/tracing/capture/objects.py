@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,12 +61,18 @@ def can_be_symbolic(value: Any) -> bool:
     return type(value) in (int, float, complex)
 
 
+def _are_distinct(*objects: Any) -> bool:
+    return len(set(map(id, objects))) == len(objects)
+
+
 class Objects:
     def __init__(self, session: Session, runs_hooks: Callable[[Any], bool]) -> None:
         self.runs_hooks = runs_hooks  # whether a code object is a rewritten one
         self._session, self._recorder = session, session.recorder
         self._entries: dict[int, Entry] = {}  # by the ids of the real object and of what is seen
         self._admitted: dict[Expr, Any] = {}
+        self._by_type: dict[type, list[Expr]] = {}  # the operands of those that later calls may replace
+        self._unchecked: dict[type, None] = {}
 
     def forget(self) -> None:
         self._entries, self._admitted = {}, {}
@@ -114,6 +120,14 @@ class Objects:
         elif variable is not other:
             recorder.guard(call(operator.is_, variable, other), "is", is_same, why)
 
+    def guard_distinct(self) -> None:
+        """Before an effect. A fast-forward past it must find no two of these objects to be one."""
+        for kind in self._unchecked:
+            if len(operands := self._by_type[kind]) > 1:
+                why = f"one {kind.__name__} is now known by two names"
+                self._recorder.guard(call(_are_distinct, *operands), "is", True, why)
+        self._unchecked = {}
+
     def admit(
         self, operand: Expr, label: str, *, is_symbolic: bool = False, is_argument: bool = False
     ) -> Any:
@@ -127,7 +141,8 @@ class Objects:
         session, recorder = self._session, self._recorder
         value, why = recorder.value(operand), partial(changed_value, label, operand.attr)
         kind: Any = type(value)
-        if known := self._entries.get(id(value)):
+        # Whether two tuples are one is chance, and tells nothing.
+        if (known := self._entries.get(id(value))) and not (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
             self.guard_identity(known, operand)
             return known.seen
         is_number = can_be_symbolic(value)
@@ -146,6 +161,9 @@ class Objects:
             recorder.guard(operand, "is", value, why)
             return value if is_constant(value) else self.constant(value, label).seen
         recorder.guard(call(type, operand), "is", kind, why)
+        if not (recorder.obstacle or is_plain_tuple(kind) or kind in (slice, MethodType)):
+            self._by_type.setdefault(kind, []).append(operand)
+            self._unchecked[kind] = None
         if kind is DeviceScalar:
             source = recorder.read(operator.getitem, operand, 0)
             return self.enter(

@@ -120,6 +120,8 @@ class Outside:
             )
         proxies = [proxy for proxy in reached if not is_untraced(proxy)]
         storages = [proxy._storage for proxy in proxies]
+        if not is_last:
+            self.objects.guard_distinct()
         if is_last:
             session.flush(last=self._compacted(proxies))
         elif event or not is_isolated or session.may_fail or any(each.real is None for each in storages):

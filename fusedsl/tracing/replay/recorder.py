@@ -134,8 +134,8 @@ class Recorder:
         if key not in self._reads and (key, Raised) not in self._reads:
             outcome = _attempt(function, *self._present(operands))
             is_raised = type(outcome) is Raised
-            called: tuple[Any, Any] = (_attempt, (function, *operands)) if is_raised else (function, operands)
-            step = Read(*called, 0, (key, Raised) if is_raised else key, **traits)
+            called: Any = (_attempt, (function, *operands), 0, (key, Raised)) if is_raised else (function, operands, 0, key)
+            step = Read(*called, **traits)
             self._reads[step.key] = self._register(outcome, self._for_checks().checks, step)
         if key not in self._reads:
             self._check_outcome(given(self._reads[key, Raised]))
@@ -143,7 +143,7 @@ class Recorder:
 
     def build(self, function: Callable[..., Any], *operands: Any, made: Any = None) -> Expr:
         """Makes a new object, in a way that cannot fail. This run uses the one that is `made`, if given."""
-        key = self._key(function, operands, True)
+        key = self._key(None, (), True)  # by its place in the order alone
         if key not in self._reads:
             stretch, value = self._path[-1], function(*self._present(operands)) if made is None else made
             steps = stretch.effects or stretch.checks
@@ -270,7 +270,7 @@ def _operand_key(operand: Any) -> Hashable:
         return tuple(map(_operand_key, operand))
     if kind is slice:
         return kind, *map(_operand_key, (operand.start, operand.stop, operand.step))
-    is_value = kind in (Expr, int, float, complex, str, bytes, range) or issubclass(
+    is_value = kind in (Expr, int, float, complex, str, bytes, range, frozenset) or issubclass(
         kind, np.generic | np.dtype
     )
     return exact_key(operand) if is_value else (id(operand),)
