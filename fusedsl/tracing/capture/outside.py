@@ -80,9 +80,7 @@ class Outside:
         return self.is_in_handler or is_handled(self.outermost)
 
     def must_wait(self) -> bool:
-        return bool(self.journal.stores or self.session.written) or (
-            self.session.may_fail and self.is_handled()
-        )
+        return bool(self.journal.stores or self.session.written) or self.is_handled()
 
     def before_failure(self) -> None:
         """Before an op that raises for some data."""
