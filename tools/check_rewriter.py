@@ -1,4 +1,4 @@
-"""Runs CPython's own library tests twice: as they are, and with every Python function that they call rewritten.
+"""Runs CPython's own library tests twice: as they are, and with all their Python calls rewritten.
 
     python tools/check_rewriter.py [--roll] [test.test_functools ...]
 

@@ -59,7 +59,15 @@ class FusedFunction(Inlined, Generic[P, R]):
     def _plan(self, args: Any, kwargs: Any, observe: Observer | None) -> Plan:
         driver = self._driver
         run = DryRun(driver.options, driver.caches, driver, observe).describe(args, kwargs)
-        return Plan(driver.name, run.segments, run.is_complete, run.reruns_body, run.loops, run.branches)
+        return Plan(
+            driver.name,
+            run.segments,
+            run.is_complete,
+            run.reruns_body,
+            run.loops,
+            run.branches,
+            run.host_draws,
+        )
 
     if TYPE_CHECKING:  # `exploring/methods.py` adds it
 

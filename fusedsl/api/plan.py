@@ -24,6 +24,7 @@ class Plan:
     reruns_body: str | None = None  # why the Python body runs on every call, if it does
     loops: Sequence[RolledLoop] = ()  # those that are not unrolled. `segments` has one turn of each
     branches: Sequence[Branch] = ()  # tests of computed values, with the outcomes that these arguments give
+    _host_draws: Sequence[str] = ()  # the places where NumPy draws for a GPU
 
     @property
     def fallbacks(self) -> list[Segment]:
@@ -61,6 +62,11 @@ class Plan:
         notes = [_loop_note(loop) for loop in self.loops]
         notes += [
             f"The test at {short_location(at)} is {taken} here." for at, taken in dict.fromkeys(self.branches)
+        ]
+        notes += [
+            f"NumPy draws the random numbers at {short_location(at)} on the host, so each call uploads them. "
+            "fusedsl.random.default_rng draws them in the kernel."
+            for at in dict.fromkeys(self._host_draws)
         ]
         notes += [] if self.complete else ["The rest depends on values that the plan does not have."]
         return notes + [f"The Python body runs on every call: {self.reruns_body}."] * bool(self.reruns_body)

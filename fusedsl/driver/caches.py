@@ -49,8 +49,6 @@ def signatures_of(program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
 class Entry:
     """A launch-ready plan. Once it is evicted, it has no `signatures`."""
 
-    __slots__ = ("key", "only_gpu", "run", "segment_count", "signatures", "slots_read", "steering", "used")
-
     run: Runner
 
     def __init__(
@@ -60,6 +58,7 @@ class Entry:
         self.used = 0
         self.slots_read: Container[int] = ()
         self.only_gpu: str | None = None
+        self.is_elementwise = False
 
     def is_steered_by(self, inputs: Sequence[Any]) -> bool:
         return not self.steering or all(exact_key(inputs[slot]) == value for slot, value in self.steering)

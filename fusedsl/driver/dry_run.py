@@ -61,6 +61,7 @@ class DryRun(KernelExecutor):
         self.segments: list[Segment] = []
         self.loops: list[RolledLoop] = []
         self.branches: list[Branch] = []
+        self.host_draws: list[str] = []
         self.is_complete = True
         self.reruns_body: str | None = None
 
@@ -105,6 +106,9 @@ class DryRun(KernelExecutor):
         self.segments.append(segment_of_break(event))
         if self._has_specs:
             raise NoValues
+
+    def note_host_draw(self, location: str) -> None:
+        self.host_draws.append(location)
 
     def note_branch(self, location: str, taken: bool) -> None:
         self.branches.append(Branch(location, taken))

@@ -25,7 +25,7 @@ State = tuple[Any, ...]
 
 
 def gpu_for(turn: Stretch, numbers: Sequence[int]) -> str | None:
-    """Its GPU, if this trace of a whole turn does nothing but launch kernels, whatever those registers hold."""
+    """Its GPU, if this is a whole turn that only launches kernels, whatever those registers hold."""
     launch = turn.effects[0] if turn.result and turn.effects else None
     if not isinstance(launch, Launch) or Effect in map(type, turn.effects):
         return None

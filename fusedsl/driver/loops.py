@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from fusedsl.driver import graphs
@@ -13,16 +14,20 @@ from fusedsl.driver.trees import Tree
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.body import Body, RunPlain
+from fusedsl.tracing.capture.polyfills import TURNS_IN_A_BLOCK, several_turns
 from fusedsl.tracing.capture.values import Service
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.gradients.autograd import Recorded
-from fusedsl.tracing.replay.steps import Effect, Read
+from fusedsl.tracing.replay.steps import Effect, Launch, Read
 from fusedsl.tracing.replay.tree import MAX_CHILDREN, Stop, Stretch
 from fusedsl.tracing.replay.writing import TurnsWriter
 from fusedsl.tracing.session import Surroundings
 
 ALLOWANCE = 4_000_000  # for misses, as `Tree` counts them
 _BATCH = 256  # turns between two looks at all that a turn reads, which another thread may have changed
+MIN_BLOCKED_SIZE = 1 << 17  # elements. Smaller arrays stay in the caches from turn to turn
+MAX_BLOCKED_OPS = 32
+_RANGE_ITERATOR: Any = type(iter(range(0)))
 Trace = Callable[[Tree, Stop], Any]
 
 
@@ -33,8 +38,14 @@ def why_plain(effort: Effort) -> str | None:
     return None
 
 
-def _is_long_range(items: Any) -> bool:
-    return type(items) is type(iter(range(0))) and operator.length_hint(items) >= graphs.MIN_TURNS
+def _is_elementwise(tree: Tree) -> bool:
+    """Whether a turn is one small kernel, in which each point depends on that point alone."""
+    turn = tree.root.children[0] if tree.root.children else tree.root
+    if not turn.result or list(map(type, turn.effects[:1])) != [Launch] or Effect in map(type, turn.effects):
+        return False
+    has_windows = any(type(step) is Read and step.function is operator.getitem for step in turn.checks)
+    launch: Any = turn.effects[0]
+    return launch.plans.latest.is_elementwise and not has_windows and tree.effort.ops <= MAX_BLOCKED_OPS
 
 
 class LoopRunner(Service):
@@ -52,36 +63,41 @@ class LoopRunner(Service):
         self._body = Body(
             operator.call, labels, (), surroundings, range(1, 1 + loop.stacked + len(loop.carried))
         )
-        self._trees: dict[
-            int, Tree
-        ] = {}  # by the order of magnitude of the arrays, on which the gain depends
+        self._trees: dict[Hashable, Tree] = {}
         self._turn = None if loop.cells else loop.turn(names, ())
         self._repeaters: dict[Stretch, Callable[..., Any] | None] = {}
         self.gain = 0  # of its latest run
         self.why_plain: str | None = None
         self.__name__ = "the loop"
 
-    def _tree_for(self, values: tuple[Any, ...]) -> Tree:
-        largest = max((math.prod(each.shape) for each in values if type(each) in ARRAY_TYPES), default=0)
-        if (magnitude := largest.bit_length() // 3) not in self._trees:
-            tree = self._trees[magnitude] = Tree(self._body, ALLOWANCE)
+    def _tree_for(self, body: Body, size: int) -> Tree:
+        """One for each order of magnitude, for the gain depends on that."""
+        if (key := (body.function, size.bit_length() // 3)) not in self._trees:
+            tree = self._trees[key] = Tree(body, ALLOWANCE)
             if self._turn is None:
                 tree.history["the loop"] = None  # its cells differ from call to call
-        return self._trees[magnitude]
+        return self._trees[key]
 
     def __call__(self, stack: tuple[Any, ...], cells: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
         """As `operations.roll`."""
-        loop, tree = self.loop, self._tree_for(values)
+        size = max((math.prod(each.shape) for each in values if type(each) in ARRAY_TYPES), default=0)
+        loop, tree = self.loop, self._tree_for(self._body, size)
         state, fixed = values[: len(loop.carried)], values[len(loop.carried) :]
         head = (self._turn or loop.turn(self._names, cells), *stack[: len(stack) - loop.is_for])
         items = zip(stack[-1]) if loop.is_for else itertools.repeat(())
         runs, exit_taken = tree.runs, AGAIN
-        if loop.is_for and not tree.effort.may_run_plain and _is_long_range(stack[-1]):
+        count = operator.length_hint(stack[0]) if loop.is_for and type(stack[0]) is _RANGE_ITERATOR else 0
+        if not tree.pause and count > len(TURNS_IN_A_BLOCK) and size >= MIN_BLOCKED_SIZE:
+            exit_taken, state = self._turns(tree, head, itertools.islice(items, 1), state, fixed)
+            if not (exit_taken or tree.pause) and _is_elementwise(tree) and not loop.has_other_exits:
+                exit_taken, state = self._in_blocks(size, head[0], stack[0], state, fixed)
+                tree.runs, count = tree.runs + count, 0
+        if not (exit_taken or tree.pause) and count >= graphs.MIN_TURNS:
             exit_taken, state = self._turns(
                 tree, head, itertools.islice(items, graphs.PLAIN_TURNS), state, fixed
             )
             if not (exit_taken or tree.pause):
-                self._launch_as_graph(tree, head, stack[-1], state, values)
+                self._launch_as_graph(tree, head, stack[0], state, values)
         if not (exit_taken or tree.pause):
             exit_taken, state = self._turns(tree, head, items, state, fixed)
         self.gain = (tree.runs - runs) * max(tree.effort.gain, 0)
@@ -109,6 +125,21 @@ class LoopRunner(Service):
                 break
             item, registers = next(items, None) if item is None else item, ()
         return exit_taken, state
+
+    def _in_blocks(self, size: int, turn: Any, items: Any, state: Any, fixed: Any) -> Any:
+        """Several turns are traced as one, so that they make one pass over memory."""
+        _, (whole,), *_ = items.__reduce__()
+        count, length = operator.length_hint(items), len(TURNS_IN_A_BLOCK)
+        starts = iter(whole[len(whole) - count :][: count - count % length : length])
+        labels = ["the loop", "carried", "step", *self._body.labels[1:]]
+        body = Body(several_turns, labels, (), self._body.surroundings, range(3, 4 + len(state)))
+        outcome = self._turns(
+            self._tree_for(body, size), (turn, len(state), whole.step), zip(starts), state, fixed
+        )
+        collections.deque(
+            itertools.islice(items, (count // length - operator.length_hint(starts)) * length), 0
+        )
+        return outcome
 
     def _repeater(self, root: Stretch, first_item: int) -> Callable[..., Any] | None:
         turn = root.children[0] if root.children else root
@@ -144,4 +175,4 @@ class LoopRunner(Service):
         reason = outcome.reason if type(outcome) is RunPlain else why_plain(tree.effort) if is_first else None
         if reason and tree.effort.may_run_plain:
             tree.pause, tree.why_plain = math.inf, reason
-        return operator.call(*registers) if type(outcome) is RunPlain else outcome
+        return tree.body.function(*registers) if type(outcome) is RunPlain else outcome

@@ -190,6 +190,7 @@ class KernelExecutor:
             key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments)
         )
         entry.slots_read, entry.only_gpu = template.slots_read, template.only_gpu
+        entry.is_elementwise = template.is_elementwise
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
@@ -241,6 +242,9 @@ class KernelExecutor:
     def note_break(self, event: Break) -> None:
         _log.info("graph break at %s: %s", event.location, event.cause)
         self.segment_count += 1
+
+    def note_host_draw(self, location: str) -> None:
+        _log.info("the random numbers at %s are drawn on the host", location)
 
     def note_branch(self, location: str, taken: bool) -> None:
         _log.debug("the test at %s is %s", location, taken)

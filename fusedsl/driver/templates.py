@@ -12,6 +12,7 @@ from fusedsl.backends.library import run_library_step
 from fusedsl.driver.runner import Runner, RunnerSource
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
+from fusedsl.graph.node import MOVES
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source, tuple_of
 from fusedsl.graph.symbolic import Expr, in_order
@@ -89,6 +90,10 @@ class Template:
         source.line(f"return [{', '.join(measured)}], {fixed}")
         self._measure = source.build()
         self.slots_read = {*program.arrays, *self.steering, *self.runner.numbers_read}
+        is_one_map = [
+            isinstance(s, KernelStep) and not (s.nest.reduced or s.nest.errors) for s in self.segments
+        ] == [True]
+        self.is_elementwise = is_one_map and not any(node.op in MOVES for node in program.graph.nodes)
         # The GPU on which it only launches kernels, and waits for none.
         devices = {
             s.device if isinstance(s, KernelStep) and not s.nest.errors else "cpu" for s in self.segments

@@ -96,6 +96,9 @@ class Executor(Protocol):
 
     def note_break(self, event: Break) -> None: ...
 
+    def note_host_draw(self, location: str) -> None:
+        """One of NumPy's generators serves a call on device arrays."""
+
     def note_branch(self, location: str, taken: bool) -> None: ...
 
     def stop_short(self, reason: str) -> None:

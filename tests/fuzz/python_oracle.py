@@ -1,6 +1,6 @@
 """Runs random Python programs with and without `fuse`, and compares all that can be reached after each call.
 
-    PYTHONPATH=tests python -m fuzz.python_oracle --first 1000 --programs 5000
+PYTHONPATH=tests python -m fuzz.python_oracle --first 1000 --programs 5000
 """
 
 import argparse
@@ -17,7 +17,8 @@ from fuzz.python_programs import PARAMETERS, WORLD, program
 import fusedsl
 from fusedsl.driver import loops
 
-STATE = f"{PARAMETERS}, G, GA, LOG, TABLE, SHARED, QUEUE, Box.rate, TICK.__closure__[0].cell_contents, RNG.random(), next(FEED)"
+STATE = f"{PARAMETERS}, G, GA, LOG, TABLE, SHARED, QUEUE, Box.rate, "
+STATE += "TICK.__closure__[0].cell_contents, RNG.random(), next(FEED)"
 
 
 def snapshot(value, seen):
@@ -63,7 +64,9 @@ def check_program(seed):
     names = ["the result", "what it printed", *STATE.split(", ")]
     for call, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         for name, a, b in zip(names, ours[1], theirs[1], strict=True):
-            assert a == b, f"{source}\nafter {changes[: call + 1]}, {name} is\n{a!s:.600}\nand not\n{b!s:.600}"
+            assert a == b, (
+                f"{source}\nafter {changes[: call + 1]}, {name} is\n{a!s:.600}\nand not\n{b!s:.600}"
+            )
 
 
 def main():

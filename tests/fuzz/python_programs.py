@@ -1,4 +1,4 @@
-"""Draws programs that are mostly Python: objects, aliases, closures, handlers, generators, branches and loops.
+"""Draws programs that are mostly Python: objects, aliases, closures, handlers, generators and loops.
 
 All their numbers are small whole ones, so that results must be equal to the last bit.
 """
@@ -70,7 +70,8 @@ PARAMETERS = "x, y, n, box, items, twin, grid"
 # In a form, A is an array of four, N a number, I a whole number, C a condition, and S a block.
 FORMS = {
     "A": """
-        x ; y ; a ; a ; b ; b ; GA ; box.w ; SHARED.w ; grid[I] ; (A + A) % 11 ; (A * N) % 11 ; (A - N) ; A[::-1]
+        x ; y ; a ; a ; b ; b ; GA
+        box.w ; SHARED.w ; grid[I] ; (A + A) % 11 ; (A * N) % 11 ; (A - N) ; A[::-1]
         box.apply(A) ; box(A) ; (box + A).w ; Box(A, N).apply(A) ; scaled(A) ; scaled(A, N, plus=N) ; A.copy()
         np.where(A > N, A, N) ; np.roll(A, I) ; np.full(4, 1.0 * N) ; RNG.integers(0, 5, 4) * 1.0 ; np.sort(A)
         sum(steps(A, 3)) % 11 ; Pair(A, N).array ; (lambda v: v + k)(A) ; functools.partial(scaled, A)(N)
@@ -78,13 +79,16 @@ FORMS = {
         TABLE.get("w", x) ; next(iter(steps(A, 2))) ; np.maximum.accumulate(A) ; np.unique(A).sum() % 11 + A
     """,
     "N": """
-        I ; I ; m ; box.k ; box.twice ; SHARED.k ; float(A[1]) ; A.sum() % 11 ; A.max() ; (N + N) % 11 ; abs(N - 2)
+        I ; I ; m ; box.k ; box.twice
+        SHARED.k ; float(A[1]) ; A.sum() % 11 ; A.max() ; (N + N) % 11 ; abs(N - 2)
         min(N, N) ; max([N, N]) ; math.floor(N / 2) ; 0.0 ; 4.0 ; sorted([N, N, 1])[1] ; grid[I, 2] ; (N or 3)
     """,
     "I": """
-        n ; k ; G ; 1 ; 3 ; 0 ; Box.rate ; type(box).rate ; TABLE["p"] ; SETTINGS.q ; SETTINGS.other ; len(items) % 5
+        n ; k ; G ; 1 ; 3 ; 0
+        Box.rate ; type(box).rate ; TABLE["p"] ; SETTINGS.q ; SETTINGS.other ; len(items) % 5
         items[0] ; twin[-1] ; TICK() ; bump() ; next(FEED) ; (I + I) % 5 ; int(N) % 5 ; len(x) ; len(LOG) % 4
-        sum(TABLE[key] for key in "pq") % 5 ; getattr(box, "extra", 2) ; len(f"{k}{m:.1f}") % 5 ; sum(items) % 5
+        sum(TABLE[key] for key in "pq") % 5 ; getattr(box, "extra", 2)
+        len(f"{k}{m:.1f}") % 5 ; sum(items) % 5
     """,
     "C": """
         N > 2 ; I == 1 ; A.sum() > 14 ; (A > 5).any() ; items is twin ; x is y ; box is SHARED ; "r" in TABLE
@@ -92,11 +96,14 @@ FORMS = {
     """,
     "S": """
         a = A ; a = A ; b = A ; m = N ; k = I ; a, b = b, a ; a += N ; x %= 7 ; y[I % 4] = N ; b[:2] = A[2:]
-        grid[I] = A ; GA[:] = A ; box.w = A ; box.w += 1 ; box.k = N ; box.twice = I ; SHARED.w = A ; Box.rate = I
+        grid[I] = A ; GA[:] = A ; box.w = A ; box.w += 1
+        box.k = N ; box.twice = I ; SHARED.w = A ; Box.rate = I
         box.extra = I ; G = I ; TABLE["p"] = I ; TABLE["r"] = N ; TABLE["w"] = A ; TABLE.pop("r", None)
         items.append(I) ; items[0] = I ; twin[-1] = I ; items.reverse() ; LOG.append(A) ; LOG.append((N, k))
-        LOG.append({"a": A}) ; QUEUE.append(A) ; print(N, A) ; RNG.shuffle(a) ; own.append(A) ; LOG.append(own)
-        a = own[-1] ; m = 6 // (I - 1) % 5 ; a = A[np.array([0, 1, 2, I + 1])] ; k = items[I] ; np.add(A, 1, out=b)
+        LOG.append({"a": A}) ; QUEUE.append(A) ; print(N, A)
+        RNG.shuffle(a) ; own.append(A) ; LOG.append(own)
+        a = own[-1] ; m = 6 // (I - 1) % 5
+        a = A[np.array([0, 1, 2, I + 1])] ; k = items[I] ; np.add(A, 1, out=b)
     """,
 }
 BLOCKS = [
@@ -120,10 +127,12 @@ BLOCKS = [
     "match [I, N]:\n    case [1, _]:\n        a = A\n    case [k, float()]:\n        b = A",
 ]
 CHANGES = """
-    pass ; pass ; pass ; n = (n + 1) % 5 ; G = (G + 2) % 6 ; x = (x + 3) % 7 ; y = x ; y = x[::-1] ; y = np.ones(4)
+    pass ; pass ; pass ; n = (n + 1) % 5
+    G = (G + 2) % 6 ; x = (x + 3) % 7 ; y = x ; y = x[::-1] ; y = np.ones(4)
     GA = GA * 0 + 2 ; GA[1] = 5 ; box.k = 1.0 ; box = SHARED ; Box.rate = 4 ; box.extra = 0 ; box.w = x
     TABLE["p"] = 4 ; TABLE["q"] = 0 ; TABLE["r"] = 1 ; twin = list(items) ; twin = items ; items[0] = 4
-    items.append(2) ; LOG.clear() ; scaled.__defaults__ = (3,) ; x = grid[3] ; grid[:] = grid[::-1] ; SHARED.k = 0
+    items.append(2) ; LOG.clear() ; scaled.__defaults__ = (3,)
+    x = grid[3] ; grid[:] = grid[::-1] ; SHARED.k = 0
 """
 CALLS = 7
 
@@ -135,7 +144,11 @@ def _choices(text):
 def _expanded(form, rng, depth):
     def hole(match):
         forms = _choices(FORMS[match[0]])
-        return _expanded(rng.choice(forms if depth > 0 else [f for f in forms if not _HOLE.search(f)] or ["n > 2"]), rng, depth - 1)
+        return _expanded(
+            rng.choice(forms if depth > 0 else [f for f in forms if not _HOLE.search(f)] or ["n > 2"]),
+            rng,
+            depth - 1,
+        )
 
     return _HOLE.sub(lambda match: f"({hole(match)})", form)
 
@@ -148,12 +161,15 @@ def _block(rng, depth, most):
     for _ in range(rng.randint(1, most)):
         is_compound = depth > 0 and rng.random() < 0.4
         form = _expanded(rng.choice(BLOCKS if is_compound else _choices(FORMS["S"])), rng, rng.randint(0, 2))
-        lines.append(re.sub(r"^>S$", lambda _: textwrap.indent(_block(rng, depth - 1, 2), "    "), form, flags=re.M))
+        lines.append(
+            re.sub(r"^>S$", lambda _: textwrap.indent(_block(rng, depth - 1, 2), "    "), form, flags=re.M)
+        )
     return "\n".join(lines)
 
 
 def program(seed):
     """The source of a function `f`, and a statement to run before each of its calls."""
     rng = random.Random(seed)
-    body = f"global G\na, b, m, k, own = x + 1, y, 1.0, n, [x]\n{_block(rng, 2, 5)}\nreturn {_expanded('a, b, m, k, A, N', rng, 1)}"
+    statements, results = _block(rng, 2, 5), _expanded("a, b, m, k, A, N", rng, 1)
+    body = f"global G\na, b, m, k, own = x + 1, y, 1.0, n, [x]\n{statements}\nreturn {results}"
     return f"def f({PARAMETERS}):\n{textwrap.indent(body, '    ')}\n", rng.choices(_choices(CHANGES), k=CALLS)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
-from bytecode import UNSET, Bytecode, Instr, Label, TryBegin, TryEnd
+from bytecode import UNSET, Bytecode, CellVar, Instr, Label, TryBegin, TryEnd
 
 VERSION = sys.version_info[:2]
 _FINAL = {"JUMP", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
+_ON_VARIABLES = ("_DEREF", "LOAD_FAST") if VERSION >= (3, 13) else ()
 # The newer versions' variants of simpler instructions.
 _SPLIT = {
     "LOAD_FAST_BORROW": ["LOAD_FAST"],
@@ -72,6 +73,11 @@ def disassembled(code: CodeType) -> tuple[Bytecode, list[Line]]:
         elif isinstance(item, Instr):
             names = _SPLIT.get(item.name) or [_without_direction(item.name)]
             args: Any = item.arg if len(names) > 1 else [item.arg]
+            # An argument that is also a cell may come as a plain name.
+            args = [
+                CellVar(x) if name.endswith(_ON_VARIABLES) and x in code.co_cellvars else x
+                for name, x in zip(names, args, strict=True)
+            ]
             lines += [Line(*each, handler, item.location) for each in zip(names, args, strict=True)]
     return header, lines
 

@@ -83,7 +83,8 @@ def context_method(manager: Any, name: str) -> Any:
     """`__enter__` or `__exit__`, bound."""
     kind = type(manager)
     if (method := class_attribute(kind, name)) is MISSING:
-        raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol")
+        missed = " (missed __exit__ method)" * (name == "__exit__")
+        raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol{missed}")
     return type(method).__get__(method, manager, kind) if hasattr(type(method), "__get__") else method
 
 
@@ -130,7 +131,9 @@ def build_string(*parts: str) -> str:
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     values = []
-    for key in keys:
+    for at, key in enumerate(keys):
+        if key in keys[:at]:
+            raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
         values.append(subject.get(key, MISSING))
         if values[-1] is MISSING:
             return None
@@ -146,10 +149,14 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], count: int) 
     if not isinstance(subject, kind):
         return None
     names = getattr(kind, "__match_args__", None) if count else ()
+    if type(names) not in (tuple, type(None)):
+        raise TypeError(f"{kind.__name__}.__match_args__ must be a tuple (got {type(names).__name__})")
     values = [subject] if names is None and issubclass(kind, _MATCH_THEMSELVES) else []
     if count > (most := len(names or values)):
         raise TypeError(f"{kind.__name__}() accepts {most} positional sub-patterns ({count} given)")
-    for name in (*(names or ())[:count], *keywords):
+    for at, name in enumerate(asked := (*(names or ())[:count], *keywords)):
+        if name in asked[:at]:
+            raise TypeError(f"{kind.__name__}() got multiple sub-patterns for attribute {name!r}")
         values.append(getattr(subject, name, MISSING))
         if values[-1] is MISSING:
             return None

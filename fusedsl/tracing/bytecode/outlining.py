@@ -119,6 +119,7 @@ class Loop:
         changed = {line.arg for line in body if line.name in ("STORE_FAST", "DELETE_FAST")}
         read = {line.arg for line in body if _uses(line)}
         self._results = [sorted(changed & flow.live.get(at, set())) for at in self._exits]
+        self.has_other_exits = len(self._exits) > RAISED + 1
         self.carried = self._results[AGAIN]
         self.parameters = [*self.carried, *sorted((read & flow.live[head]) - changed)]
         cells = {line.arg.name for line in body if isinstance(line.arg, CellVar | FreeVar)}
@@ -128,7 +129,7 @@ class Loop:
     def first_exit(self, state: Sequence[Any]) -> tuple[int, tuple[Any, ...]] | None:
         """What leaving now would give, if the carried variables are all that is needed for it."""
         known = dict(zip(self.carried, state, strict=True))
-        if len(self._exits) == RAISED + 1 or not known.keys() >= set(self._results[RAISED + 1]):
+        if not self.has_other_exits or not known.keys() >= set(self._results[RAISED + 1]):
             return None
         return RAISED + 1, tuple(known[name] for name in self._results[RAISED + 1])
 

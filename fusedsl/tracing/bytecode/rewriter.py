@@ -1,7 +1,7 @@
 """Replaces each instruction that touches another object by the call of a hook.
 
 A hook is a constant that is subscripted with the instruction's operands, so it needs none of the calling
-conventions, which change with each version of Python. Nested functions stay as they are until they are called.
+conventions, which change with each version of Python. A nested function is rewritten when it is called.
 """
 
 from __future__ import annotations

@@ -36,14 +36,16 @@ from fusedsl.tracing.capture.values import (
 )
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.session import untraced
+from fusedsl.tracing.sites import current_site
 
 Thunk = Callable[[], Any]
+_NO_DRAWS = ("default_rng", "seed", "spawn")
 _MEMOISED = type(functools.cache(len))
 _SEE_THE_FRAME = tuple(map(id, (locals, globals, eval, exec, breakpoint, sys._getframe)))
 # These write to no array that they are not given, so kernels may wait past them.
 _ISOLATED = """
-    _contextvars _random _struct _thread _warnings datetime decimal fractions inspect json logging numpy.random
-    os posix random re time warnings
+    _contextvars _random _struct _thread _warnings datetime decimal fractions inspect json logging
+    numpy.random os posix random re time warnings
 """
 
 
@@ -94,6 +96,11 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
         return partial(_construct, gate, callee, *args, **kwargs)
     if not callable(callee) or is_stand_in(callee):
         return force(callee)  # type: ignore[no-any-return]  # and Python refuses to call it
+    is_draw = module.startswith("numpy.random") and not (
+        issubclass(kind, type) or getattr(callee, "__name__", "") in _NO_DRAWS
+    )
+    if is_draw and gate.session.default_device != "cpu":
+        gate.executor.note_host_draw(current_site().location)
     is_isolated = _is_isolated(gate, module, args, kwargs)
     return partial(gate.call_externally, callee, args, kwargs, is_isolated=is_isolated)
 

@@ -187,7 +187,7 @@ class Gate(Outside):
         return self.objects.admit(register, f"{kind.__name__}.{name}")
 
     def opened(self, value: Any, *, wholly: bool = False, most: float = math.inf) -> Any:
-        """An own copy of an outside container of at `most` that many items, and `wholly` of those inside it."""
+        """An own copy of an outside container with at `most` so many items, and `wholly` of those in it."""
         kind: Any = type(value)
         if self.is_shut(value) and not self.is_longer(value, most):
             if kind in (*SEQUENCES, *SETS):

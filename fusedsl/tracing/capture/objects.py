@@ -131,7 +131,7 @@ class Objects:
     def admit(
         self, operand: Expr, label: str, *, is_symbolic: bool = False, is_argument: bool = False
     ) -> Any:
-        """What the body gets for a register. A number is a constant until it changes, unless `is_symbolic`."""
+        """What the body gets for a register. Unless `is_symbolic`, a number is fixed until it changes."""
         if operand not in self._admitted:
             self._recorder.names.setdefault(operand.attr, label)
             self._admitted[operand] = self._seen(operand, label, is_symbolic or is_argument, is_argument)

@@ -186,7 +186,7 @@ class Outside:
         frame: FrameType | None = None,
         cuts_gradient: bool = False,
     ) -> Any:
-        """Hands over real values. The callee `only_holds` them if it is a container, which does not look inside."""
+        """Hands over real values. A container `only_holds` them: it does not look inside."""
         session, package = self.session, module_of(self.objects.real(callee)).partition(".")[0]
         if package == "dask" and self.executor.deferrer and not self.recorder.has_effects:
             session.unwind("it uses dask.array itself")
@@ -353,7 +353,7 @@ class Outside:
         return self.recorder.value(self.delivered(self.recipes.leaving(proxy, Form.RESULT)))
 
     def close(self) -> None:
-        """Lets go of all that the call was given. The session and this refer to each other, so both live on."""
+        """Lets go of all that the call was given, for this and the session keep each other alive."""
         self.session.close()
         self.outermost = self.session.unwinding = None
         self.recorder.forget()

@@ -1,10 +1,12 @@
-"""Built-in functions that run the user's code, written in Python so that they are traced with it."""
+"""Functions that run the user's code, most of them built in, written in Python to be traced with it."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fusedsl.tracing.bytecode.operations import MISSING
+
+TURNS_IN_A_BLOCK = tuple(range(8))
 
 
 def total(items: Any, /, start: Any = 0) -> Any:
@@ -65,3 +67,13 @@ def by_index(sequence: Any) -> Any:
             return
         yield item
         at += 1
+
+
+def several_turns(turn: Any, carried: int, step: int, first: int, *values: Any) -> Any:
+    """Of a loop over a range. The first `carried` values are those that a turn changes."""
+    for at in TURNS_IN_A_BLOCK:
+        outcome = turn(first + at * step, *values)
+        if outcome[0]:
+            break
+        values = (*outcome[1], *values[carried:])
+    return outcome

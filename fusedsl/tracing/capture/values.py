@@ -37,9 +37,10 @@ _TRACED_IN_STANDARD_LIBRARY = """
 """
 # Their Python code leads straight to compiled code, or is all about the world outside.
 _NOT_TRACED = """
-    fusedsl numba llvmlite cuda cupy cupyx torch triton jax jaxlib tensorflow pandas polars pyarrow xarray dask
-    distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy mpmath joblib
-    scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing numpy.ctypeslib numpy._core.records
+    fusedsl numba llvmlite cuda cupy cupyx torch triton jax jaxlib tensorflow pandas polars pyarrow xarray
+    dask distributed h5py zarr matplotlib PIL IPython ipykernel tqdm rich pytest _pytest hypothesis sympy
+    mpmath joblib scipy.sparse numpy.ma numpy.matrixlib numpy.matlib numpy.random numpy.testing
+    numpy.ctypeslib numpy._core.records
 """
 _IMPURE_IN_NUMPY = [
     "load",

@@ -1,7 +1,7 @@
 """Carries out the reads and effects of one run of a body, and keeps them as a path of the tree.
 
-After a replay has stopped, some effects have happened already. The body then *fast-forwards*: it runs from its
-start, its reads and effects are answered from the replay's registers, and recording begins behind the last one.
+After a replay has stopped, some effects have happened already. The body then *fast-forwards*: it runs from
+its start, its reads and effects are answered from the replay's registers, and recording begins after them.
 """
 
 from __future__ import annotations
@@ -120,9 +120,7 @@ class Recorder:
 
     # Reads and guards
 
-    def read(
-        self, function: Callable[..., Any], *operands: Any, is_new: bool = False, **traits: bool
-    ) -> Expr:
+    def read(self, function: Callable[..., Any], *operands: Any, is_new: bool = False, **traits: Any) -> Expr:
         """If its result `is_new` each time, two equal reads are not merged. `traits` are those of `Read`."""
         has_arrays = any(
             hasattr(type(self.value(x)), "__dlpack__")
@@ -134,7 +132,11 @@ class Recorder:
         if key not in self._reads and (key, Raised) not in self._reads:
             outcome = _attempt(function, *self._present(operands))
             is_raised = type(outcome) is Raised
-            called: Any = (_attempt, (function, *operands), 0, (key, Raised)) if is_raised else (function, operands, 0, key)
+            called: Any = (
+                (_attempt, (function, *operands), 0, (key, Raised))
+                if is_raised
+                else (function, operands, 0, key)
+            )
             step = Read(*called, **traits)
             self._reads[step.key] = self._register(outcome, self._for_checks().checks, step)
         if key not in self._reads:

@@ -78,7 +78,7 @@ class Slots:
     # Guards
 
     def export_guards(self, arrays: Mapping[int, Any]) -> None:
-        """Has each call check all that was assumed so far. A launch would check sizes just once for each shape."""
+        """Has each call check all that was assumed so far. A launch checks sizes once for each shape."""
         recorder = self._recorder
         for slot in arrays:
             if type(source := self.sources[slot]) is Expr:

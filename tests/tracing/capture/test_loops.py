@@ -1,0 +1,174 @@
+"""Long loops are traced by the turn."""
+
+import _thread
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.compare import assert_same, check, fetched, normal, placed
+from support.marks import heavy_on_cuda
+
+from fusedsl import fuse
+from fusedsl.runtime.cuda import replay
+
+X = normal(20_000, dtype=float)
+
+
+def smoothed(u, steps):
+    for step in range(steps):
+        u = (u + np.roll(u, step)) / 2 + 0.001 * step
+    return u
+
+
+def test_another_trip_count_compiles_nothing_and_the_plan_shows_one_turn():
+    f = fuse(smoothed)
+    assert_same(f(X, 20), smoothed(X, 20), exact=True)
+    before = f.cache_info()
+    assert_same(f(X, 300), smoothed(X, 300), exact=True)
+    assert (f.cache_info().compiles, f.cache_info().traces) == (before.compiles, 1)
+    plan = f.plan(X, 10**9)
+    assert len(plan.segments) == 1 and [(each.turns, each.why_plain) for each in plan.loops] == [
+        (10**9, None)
+    ]
+
+
+def test_memory_does_not_grow_with_the_turns():
+    f = fuse(smoothed)
+    f(X, 20)
+    tracemalloc.start()
+    try:
+        f(X, 2000)
+        assert tracemalloc.get_traced_memory()[1] < 8 * X.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@heavy_on_cuda
+def test_a_write_to_one_row_costs_one_row(device):
+    def recurrence(x):
+        y = np.zeros(x.shape)
+        for t in range(len(x)):
+            y[t] = 0.9 * y[t - 1] + x[t]
+        return y
+
+    plan = check(recurrence, normal(40, 3000, dtype=float), device=device, kernels=2, exact=True)
+    assert plan.segments[plan.loops[0].segments[0]].shape == (3000,)
+
+
+def with_exits(x, limit):
+    kept = []
+    for at in range(60):
+        try:
+            x = x + 6 // (at % 7)
+        except ZeroDivisionError:
+            continue
+        if x.max() > limit:
+            break
+        kept.append(x[0])
+    else:
+        x = -x
+    return x, at, kept
+
+
+def until_settled(x, limit):
+    turns = 0
+    while abs(x).max() * limit > 1:
+        x, turns = x * 0.75, turns + 1
+    return x, turns
+
+
+def nested(x, limit):
+    return [sum((x * i + j).max() for j in range(2)) for i in range(40)], [smoothed(x, 40) for _ in range(2)]
+
+
+def raising(x, limit):
+    try:
+        for at in range(50):
+            x += [1, 2, 3][at * 100 // limit]
+    except IndexError:
+        return at
+
+
+@pytest.mark.parametrize("function", [with_exits, until_settled, nested, raising])
+def test_each_way_through_a_loop(function):
+    f = fuse(function)
+    for limit in (50, 5000, 70, 1000):
+        ours, theirs = X.copy(), X.copy()
+        assert_same((f(ours, limit), ours), (function(theirs, limit), theirs), exact=True)
+
+
+def test_elementwise_turns_over_large_arrays_share_a_pass():
+    def roots(x, steps):
+        guess = x
+        for step in range(1, steps, 2):
+            guess = (guess + x / guess) / 2 + step * 1e-9
+        return guess, step
+
+    f, x = fuse(roots), abs(normal(140_000, dtype=float)) + 1
+    for steps in (41, 20, 77):
+        assert_same(f(x, steps), roots(x, steps), exact=True)
+        assert f.cache_info().compiles + f.cache_info().disk_hits <= 2 <= f.cache_info().currsize
+
+
+@pytest.mark.parametrize("why", ["too few elements", "shapes keep changing"])
+def test_where_kernels_cannot_pay_the_loop_runs_plain(why):
+    def by_element(x):
+        for at in range(1, 200):
+            x[at] += x[at - 1]
+
+    def growing(x):
+        for at in range(200):
+            x[: 10_000 + at] *= 1.01
+
+    f = fuse(by_element if why == "too few elements" else growing)
+    plan = check(f, X, exact=True, again=False)
+    assert why in plan.loops[0].why_plain and why in repr(plan) and f.cache_info().currsize < 40
+
+
+def test_ctrl_c_stops_an_endless_loop():
+    f = fuse(smoothed)
+    f(X, 20)
+    timer = threading.Timer(0.2, _thread.interrupt_main)
+    with pytest.raises(KeyboardInterrupt):
+        timer.start(), f(X, 10**12)
+    assert_same(f(X, 30), smoothed(X, 30), exact=True)
+
+
+def test_a_flag_that_another_thread_sets_ends_a_loop():
+    flags = {"go": True}
+
+    @fuse
+    def spin(x):
+        while flags["go"]:
+            x = x * 1.0
+        return x
+
+    threading.Timer(1, flags.update, kwargs={"go": False}).start()
+    assert_same(spin(X), X)
+
+
+def rebound(u, v):
+    for _ in range(110):
+        u, v = (u + np.roll(v, 1)) / 2, u
+    return u, v
+
+
+def swapped(u, v):
+    for turn in range(111):  # noqa: B007
+        v[1:] = u[:-1] * 0.5 + 1
+        u, v = v, u
+    return u, turn
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [rebound, swapped])
+def test_a_steady_loop_is_launched_as_graphs(function, driver, monkeypatch):
+    f, arrays, replays, launch = fuse(function), (X[:40], X[40:80]), [], replay.Recording.replay
+    monkeypatch.setattr(replay.Recording, "replay", lambda *args: replays.append(launch(*args)))
+    for _ in range(2):
+        ours, theirs = placed(arrays, "cuda"), placed(arrays, "cpu")
+        driver.calls.clear(), replays.clear()
+        got = f(*ours)
+        assert len(replays) == 4 and not driver.calls["cuStreamSynchronize"]
+        assert_same(fetched((got, ours)), (function(*theirs), theirs), exact=True)

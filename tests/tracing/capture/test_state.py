@@ -1,0 +1,260 @@
+"""Stores, branches, draws and calls of compiled code are replayed: each once, in order, with no body."""
+
+import contextlib
+import datetime
+import decimal
+import enum
+import sys
+import traceback
+import types
+import warnings
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+import scipy.stats
+from support.compare import assert_same, check, fetched, normal, placed
+from support.marks import heavy_on_cuda
+
+import fusedsl
+from fusedsl import fuse
+from fusedsl.driver import pipeline
+
+X = normal(6, dtype=float)
+STEPS = 0
+
+
+class Model:
+    rate = 2.0
+
+    def __init__(self, device="cpu"):
+        self.state, self.time, self.log = placed(X, device), 0.0, []
+
+    def step(self):
+        global STEPS
+        self.state = self.state * type(self).rate + self.time
+        self.time += 0.5
+        self.log.append(self.state.max())
+        STEPS += 1
+
+
+@heavy_on_cuda
+def test_stores_are_replayed_and_a_clock_becomes_a_parameter(device, monkeypatch):
+    ours, theirs, step, before = Model(device), Model(), fuse(Model.step), STEPS
+    for turn in range(8):
+        monkeypatch.setattr(Model, "rate", 2.0 if turn < 5 else 0.5)
+        step(ours), theirs.step()
+        assert_same(fetched(vars(ours)), vars(theirs), on_host=device == "cpu")
+    assert before + 16 == STEPS and step.cache_info().traces == 3
+    plan = step.plan(ours)
+    assert plan.reruns_body is None and not plan.fallbacks and len(ours.log) == 8 and ours.time == 4
+
+
+def test_a_new_branch_is_traced_once_and_repeats_no_effect(capsys):
+    def f(x, rng, log):
+        log.append("in")
+        x += rng.random(6)
+        print(f"{x.sum():.3f}")
+        return x * 2 if x[0] > 0 else x - 1
+
+    def history(function):
+        rng, log = np.random.default_rng(0), []
+        results = [function(X * 0 + start, rng, log) for start in (5, -5, 5, -5, 5)]
+        return results, log, capsys.readouterr().out, rng.random()
+
+    assert_same(history(fused := fuse(f)), history(f))
+    assert fused.cache_info().traces == 2
+    assert [branch.taken for branch in fused.plan(X * 0 - 5, np.random.default_rng(0), []).branches] == [
+        False
+    ]
+    assert not capsys.readouterr().out
+
+
+def test_two_names_for_one_object_may_part_between_calls():
+    def f(a, b, rng):
+        a.append(rng.random())
+        return len(b) if rng.random() < 0.5 else b[-1]
+
+    def history(function):
+        rng, one, other = np.random.default_rng(1), [0], [1]
+        return [function(one, one if turn % 3 else other, rng) for turn in range(12)], one, other
+
+    assert history(fuse(f)) == history(f)
+
+
+def test_effects_before_an_error_stand_and_those_after_it_do_not():
+    def f(total, at, box):
+        total += 1
+        box.seen = total[0] * 1
+        np.add.at(total, at, 1)
+        box.seen = None
+
+    fused = fuse(f)
+    for at in ([0, 1], [0, 9], [1, 1], [9, 0]):
+        outcomes = []
+        for function in (fused, f):
+            total, box = np.zeros(3), types.SimpleNamespace()
+            with contextlib.suppress(IndexError):
+                function(total, np.array(at), box)
+            outcomes.append((total, box.seen))
+        assert_same(*outcomes)
+
+
+@heavy_on_cuda
+def test_a_handler_catches_what_data_decides(device):
+    @fuse
+    def f(x, at, n):
+        try:
+            return x[at] * (1 / n)
+        except (IndexError, ZeroDivisionError) as error:
+            return x * (type(error) is IndexError)
+
+    for at, n in ([0, 1], 2), ([0, 9], 2), ([1, 2], 0), ([3, 3], 4):
+        check(f, X, np.array(at), n, device=device, again=False)
+
+
+class Mode(enum.IntEnum):
+    DOUBLE = 2
+
+
+class Anything:
+    def __getattr__(self, name):
+        return len(name)
+
+
+def labelled(x, n):
+    with contextlib.suppress(AttributeError):
+        (y := x + n).name = "shifted"
+    return y, hasattr(y, "name")
+
+
+def shuffled(x, n):
+    np.random.default_rng(n).shuffle(x)
+
+
+def frozen(x, n):
+    y = x * n
+    y.setflags(write=False)
+    x.flat[::2] = y.flat[n]
+    return y.flags.writeable, x.flags.c_contiguous, x[::2].flags["C_CONTIGUOUS"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * datetime.timedelta(hours=n).total_seconds(),
+        lambda x, n: x * float(decimal.Decimal(n) / 4),
+        lambda x, n: x * Anything().abc * Mode(2) + n,
+        lambda x, n: {n: x.shape},
+        lambda x, n: sorted([x + n, x], key=lambda a: a.sum())[0],
+        labelled,
+        shuffled,
+        frozen,
+    ],
+)
+@heavy_on_cuda
+def test_ordinary_python(function, device):
+    fused = fuse(function)
+    for n in (1, 2, 3):
+        check(fused, X, n, device=device, again=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: np.add(x.astype("f4"), 3.0, casting="equiv"), TypeError),
+        (lambda x: np.reshape(x, (True, -1)), TypeError),
+        (lambda x: np.array(x, copy="yes"), ValueError),
+        (lambda x: [np.linalg.inv(x.reshape(2, 3)[:, :2] * 0), x][1], np.linalg.LinAlgError),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function, error):
+    for each in (function, fuse(function)):
+        with pytest.raises(error):
+            each(X)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"), [(scipy.optimize.rosen, 1), (scipy.special.softmax, 1), (scipy.stats.zscore, 5)]
+)
+def test_python_in_other_packages_is_traced(function, kernels):
+    plan = check(function, X)
+    assert 1 <= len(plan.kernels) <= kernels and plan.reruns_body is None and not plan.unsupported_ops()
+
+
+def test_warnings_and_tracebacks_name_the_users_line_in_a_replay_too():
+    @fuse
+    def f(x, text):
+        warnings.warn("here", stacklevel=1)
+        warnings.warn("there", stacklevel=2)
+        return x * decimal.Decimal(text).adjusted()
+
+    first = f.__wrapped__.__code__.co_firstlineno
+    for _ in range(2):
+        with pytest.warns(UserWarning) as caught:
+            line = sys._getframe().f_lineno, f(X, "10")
+        assert [(each.filename, each.lineno) for each in caught] == [
+            (__file__, first + 2),
+            (__file__, line[0]),
+        ]
+    with pytest.raises(decimal.InvalidOperation) as error, pytest.warns(UserWarning):
+        f(X, "ten")
+    assert (__file__, first + 4) in [each[:2] for each in traceback.extract_tb(error.tb)]
+
+
+def test_a_debugger_sees_the_lines_of_a_first_call():
+    def f(x):
+        y = x + 1
+        return y * 2
+
+    lines = []
+
+    def observe(frame, event, _):
+        lines.extend([frame.f_lineno] * (event == "line"))
+        return observe if frame.f_code.co_filename == __file__ else None
+
+    before = sys.gettrace()
+    sys.settrace(observe)
+    try:
+        fuse(f)(X)
+    finally:
+        sys.settrace(before)
+    assert lines == [f.__code__.co_firstlineno + 1, f.__code__.co_firstlineno + 2]
+
+
+def test_a_plan_advances_no_generator():
+    rng, feed, items = np.random.default_rng(0), (n for n in range(3)), iter([1, 2])
+    assert fuse(lambda x, rng, items: x + rng.random(6) + next(items)).plan(X, rng, items).complete
+    assert not fuse(lambda x, feed: x + next(feed)).plan(X, feed).complete
+    assert (rng.random(), next(feed), next(items)) == (np.random.default_rng(0).random(), 0, 1)
+
+
+def test_a_plan_tells_of_numpys_draws_for_a_gpu():
+    f, rng = fuse(lambda x, rng: x + rng.random(x.shape)), np.random.default_rng(0)
+    assert "each call uploads them" in repr(f.plan(fusedsl.spec(8, float, "cuda"), rng))
+    assert "upload" not in repr(f.plan(X, rng))
+
+
+def test_a_function_that_keeps_missing_backs_off():
+    f = fuse(lambda x, n: x * len([None] * n))
+    for n in range(400):
+        assert_same(f(X, n), X * n)
+    assert f.cache_info().traces < 150 and "runs plain" in f.last_miss
+    assert "keeps missing" in f.plan(X, 1).reruns_body
+
+
+def test_unknown_bytecode_runs_plain_with_one_warning(monkeypatch):
+    monkeypatch.setattr(pipeline, "IS_KNOWN_VERSION", False)
+    monkeypatch.setattr(pipeline, "_warned_about", set())
+    with pytest.warns(fusedsl.FusionWarning, match="bytecode") as caught:
+        assert_same([fuse(np.exp)(X), fuse(np.sin)(X)], [np.exp(X), np.sin(X)], exact=True)
+    assert len(caught) == 1
+
+
+def test_options_are_checked_when_they_are_given():
+    with pytest.raises(TypeError, match="True or False"):
+        fuse(fastmath="False")
+    for blocklist in ([np.exp], (name for name in ["exp"])):
+        plan = fuse(blocklist=blocklist)(lambda x: np.exp(x) + 1).with_options().plan(X)
+        assert [segment.ops for segment in plan.fallbacks] == [("exp",)]
