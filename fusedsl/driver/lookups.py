@@ -37,7 +37,7 @@ class Lookup:
         self._found: dict[Hashable, Entry] = {}
         self.latest = NO_ENTRY
 
-    def write_lookup(self, source: Source, inputs: list[str], miss: str) -> None:
+    def write_lookup(self, source: Source, inputs: list[str], miss: str, may_search: str) -> None:
         parts = (
             f"{inputs[at]}.shape, {inputs[at]}.strides, {inputs[at]}.dtype"
             if at in self._on_host
@@ -49,7 +49,9 @@ class Lookup:
         with source.block(
             "if entry.signatures != signatures or (entry.steering and not entry.is_steered_by(inputs)):"
         ):
-            source.line(f"if (entry := {me}.find(signatures, inputs)) is None: return {miss}")
+            source.line(
+                f"if not {may_search} or (entry := {me}.find(signatures, inputs)) is None: return {miss}"
+            )
         source.line(f"entry.used = {source.hold(self._caches)}.calls")
 
     def array_slots(self) -> list[int]:

@@ -113,7 +113,11 @@ class LoopRunner(Service):
         while item is not None:
             tree.runs += 1
             outcome, item = root.follow(registers := (*head, *item, *state, *fixed)), None
-            if type(outcome) is tuple and not outcome[0] and (repeat := self._repeater(root, len(head))):
+            if (
+                type(outcome) is tuple
+                and not (outcome[0] or tree.pause)
+                and (repeat := self._repeater(root, len(head)))
+            ):
                 counter = itertools.count()
                 batch = map(operator.itemgetter(0), zip(itertools.islice(items, _BATCH), counter))  # noqa: B905
                 outcome = repeat(head, batch, outcome[1], fixed)

@@ -126,6 +126,7 @@ class Session(Builder):
         self.executor, self.recorder, self._dispatch = executor, recorder, dispatch
         self.devices: set[str] = set()  # of the arguments
         self.is_open = True
+        self.is_turn = False  # whether it records the turn of a loop
         self.unwinding: Unwind | None = None
         self.lock = threading.RLock()
         self.flush_count = self.op_count = self.write_count = 0

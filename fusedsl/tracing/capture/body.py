@@ -93,6 +93,7 @@ def run_body(body: Body, stop: Stop, history: dict[Hashable, Any], executor: Exe
 
 def _run(body: Body, gate: Gate) -> Any:
     session, objects, around = gate.session, gate.objects, body.surroundings
+    session.is_turn = around is not None
     if around:
         session.devices, session.kinds, gate.is_in_handler = (
             set(around.devices),

@@ -98,11 +98,13 @@ def _one_turn(gate: Gate, turn: Any, stack: tuple[Any, ...], values: Any, loop: 
         return AGAIN, values[: len(loop.carried)]
     gate.settle([])
     carried = map_leaves(partial(_as_varying, gate), (*items, *values[: len(loop.carried)]), gate.is_shut)
+    was_turn, session.is_turn = session.is_turn, True
     with session.executor.listing_loop(loop, count and peek(count[0]), gate.effort):  # type: ignore[attr-defined]
         exit_taken, state = gate.call(
             turn, *stack[: len(stack) - len(items)], *carried, *values[len(loop.carried) :]
         )
         gate.settle([])
+    session.is_turn = was_turn
     if exit_taken != AGAIN or loop.is_for:
         return exit_taken, state
     if (outcome := loop.first_exit(state)) is None:

@@ -153,7 +153,11 @@ def module_of(callee: Any) -> str:
         return str(callee.__objclass__.__module__)
     if type(callee) is np.ufunc or type(getattr(callee, "__self__", None)) is np.ufunc:
         return "numpy"
-    is_named = isinstance(callee, type) or type(callee) in _CONSTANT_TYPES + BOUND_C_METHODS
+    is_named = (
+        isinstance(callee, type)
+        or type(callee).__name__ == "cython_function_or_method"
+        or type(callee) in _CONSTANT_TYPES + BOUND_C_METHODS
+    )
     return str(getattr(callee if is_named else type(callee), "__module__", None))
 
 

@@ -43,8 +43,11 @@ class Effect(NamedTuple):
 class Plans(Protocol):
     """Finds the launch-ready plan of one program."""
 
-    def write_lookup(self, source: Source, inputs: list[str], miss: str) -> None:
-        """Writes code that sets `entry` to the one for `inputs`, or returns `miss` if none fits."""
+    def write_lookup(self, source: Source, inputs: list[str], miss: str, may_search: str) -> None:
+        """Writes code that sets `entry` to the one for `inputs`, or else returns `miss`.
+
+        Unless the code `may_search` holds, only the latest is tried.
+        """
 
     def array_slots(self) -> list[int]: ...
 

@@ -24,6 +24,8 @@ def registers_in(variables: dict[str, Any], first: int) -> Registers:
 
 
 class StretchWriter:
+    _may_search = "True"
+
     def __init__(self, stretch: Any, signature: str = "given") -> None:
         self._stretch, self._source = stretch, Source(signature)
         self._made: list[str] = []
@@ -85,7 +87,7 @@ class StretchWriter:
             return launch.plans.explain(list(Facts(registers).peek_all(launch.operands)))
 
         inputs = [self._source.number(operand) for operand in launch.operands]
-        launch.plans.write_lookup(self._source, inputs, self._miss(explain))
+        launch.plans.write_lookup(self._source, inputs, self._miss(explain), self._may_search)
 
     def _call(self, step: Read | Effect) -> None:
         text = _inlined(step.function, step.operands, names := [*map(self._source.number, step.operands)])
@@ -100,6 +102,8 @@ class TurnsWriter(StretchWriter):
     takes the runner's head, items, state and fixed values. It gives the next state, and an item that it
     could not serve or else None. If the launch raises, it gives a `Stop`.
     """
+
+    _may_search = "is_first"  # new shapes go back to the runner, which counts them
 
     def __init__(self, stretch: Any, first_item: int, items: int, carried: int) -> None:
         super().__init__(stretch, "head, items, state, fixed")

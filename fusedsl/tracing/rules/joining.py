@@ -13,7 +13,7 @@ from fusedsl.graph.node import CUT, Node
 from fusedsl.graph.terms import Term
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing.arrays import as_array, common_order, current, fresh, read, term_of
-from fusedsl.tracing.numbers import force, is_number, peek
+from fusedsl.tracing.numbers import force, is_number, peek, varies
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.creation import positions
 from fusedsl.tracing.rules.indexing import gather_along
@@ -218,6 +218,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         along, amount = axis_of(axes[at % len(axes)], a.ndim), shifts[at % len(shifts)]
         if _is_computed(amount):
             result = _rolled_by_element(result, amount, along)
+        elif current().is_turn and varies(amount) and a.size:  # or each turn would need a plan of its own
+            result = _rolled_by_element(result, as_array(integer(amount) % a.shape[along]), along)
         else:
             totals[along] = totals.get(along, 0) + integer(amount)
     for along, total in totals.items():
