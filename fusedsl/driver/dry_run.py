@@ -12,6 +12,7 @@ from fusedsl.driver.copies import staged
 from fusedsl.driver.loops import why_plain
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
+from fusedsl.driver.plain import host_size
 from fusedsl.driver.segments import (
     Segment,
     segment_of_break,
@@ -20,6 +21,7 @@ from fusedsl.driver.segments import (
     segments_of,
 )
 from fusedsl.driver.templates import SizedPlan
+from fusedsl.errors import DeviceMismatchError, FusionError
 from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import Spec
 from fusedsl.tracing.bytecode.outlining import Loop
@@ -30,6 +32,18 @@ from fusedsl.tracing.session import Break
 
 # Sees the plan of each program with its inputs, which the segments do not keep alive.
 Observer = Callable[[SizedPlan, Sequence[Any]], None]
+
+
+_OF_WRONG_VALUES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 class NoValues(BaseException):
@@ -69,11 +83,17 @@ class DryRun(KernelExecutor):
         """The dry run that has the answers: this one, or its successor."""
         assert self.driver
         tree = self.driver.tree_for(args, kwargs)
-        obstacle = self.driver.obstacle() or (tree.why_plain if tree.pause else None)
+        obstacle = self.driver.obstacle() or (
+            tree.why_plain if tree.is_paused_for(host_size(args, kwargs)) else None
+        )
         stop = Stop(Stretch(None, 0), (*args, *kwargs.values()), "")
         try:
             outcome = RunPlain(obstacle) if obstacle else run_body(tree.body, stop, dict(tree.history), self)
         except NoValues:
+            outcome, self.is_complete = None, False
+        except _OF_WRONG_VALUES as error:
+            if not self.effort.is_guessed or isinstance(error, FusionError | DeviceMismatchError):
+                raise
             outcome, self.is_complete = None, False
         if isinstance(outcome, DryRun):
             return outcome.describe(args, kwargs)
@@ -121,7 +141,7 @@ class DryRun(KernelExecutor):
     def listing_loop(self, loop: Loop, turns: int | None, effort: Callable[[], Effort]) -> Iterator[None]:
         first, before = len(self.segments), dataclasses.replace(effort())
         yield
-        turn = effort().since(before)
+        turn, self.effort.is_guessed = effort().since(before), True
         learnt = (runner.why_plain for runner in self.caches.loops.values() if runner.loop is loop)
         if reason := next(filter(None, learnt), None) or why_plain(turn):
             self.segments[first:] = [segment_of_plain_loop(loop.location, reason)]

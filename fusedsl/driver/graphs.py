@@ -73,6 +73,8 @@ def launch_most(
             if (last := turn(last)) is None:
                 return
         pairs = [(_array(old), _array(new)) for old, new in zip(state, last, strict=True)]
+        if any(a is None and old is not new for (a, _), old, new in zip(pairs, state, last, strict=True)):
+            return  # numbers that take turns
         moved: list[Any] = [(old, new) for old, new in pairs if old is not new]
         taken = [*callers, *(old.owner for old, new in pairs if old is new and old is not None)]
         for old, new in moved:  # each is copied back, to memory that nothing else sees

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 from fusedsl.driver import graphs
 from fusedsl.driver.trees import Tree
 from fusedsl.runtime.arrays import ARRAY_TYPES
@@ -28,6 +30,7 @@ _BATCH = 256  # turns between two looks at all that a turn reads, which another 
 MIN_BLOCKED_SIZE = 1 << 17  # elements. Smaller arrays stay in the caches from turn to turn
 MAX_BLOCKED_OPS = 32
 _RANGE_ITERATOR: Any = type(iter(range(0)))
+_INERT: Any = (_RANGE_ITERATOR, type(iter([])), type(iter(())), type(iter(np.zeros(0))))
 Trace = Callable[[Tree, Stop], Any]
 
 
@@ -36,6 +39,14 @@ def why_plain(effort: Effort) -> str | None:
     if effort.may_run_plain and effort.gain <= 0:
         return "its turns work on too few elements for kernels to pay"
     return None
+
+
+def _is_inert(items: Any) -> bool:
+    """Whether to advance it runs none of the user's code, and raises nothing."""
+    if type(items) not in (zip, enumerate):
+        return type(items) in _INERT
+    _, parts, *is_strict = items.__reduce__()
+    return not is_strict and all(_is_inert(each) for each in parts if type(each) is not int)
 
 
 def _is_elementwise(tree: Tree) -> bool:
@@ -109,26 +120,31 @@ class LoopRunner(Service):
 
     def _turns(self, tree: Tree, head: Any, items: Iterator[Any], state: Any, fixed: Any) -> Any:
         """Each turn that is replayed whole is followed by a batch of those that take the same path."""
-        root, exit_taken, item = tree.root, AGAIN, next(items, None)
-        while item is not None:
+        root, item, may_batch = (
+            tree.root,
+            None,
+            not self.loop.is_for or type(items) is itertools.islice or _is_inert(items),
+        )
+        while item is not None or not tree.pause:
+            try:
+                if item is None and (item := next(items, None)) is None:
+                    break
+            except Exception as error:  # noqa: BLE001  # the loop's own frame raises it again
+                return self.loop.raised(error, state)
             tree.runs += 1
             outcome, item = root.follow(registers := (*head, *item, *state, *fixed)), None
-            if (
-                type(outcome) is tuple
-                and not (outcome[0] or tree.pause)
-                and (repeat := self._repeater(root, len(head)))
-            ):
-                counter = itertools.count()
+            goes_on = may_batch and type(outcome) is tuple and not (outcome[0] or tree.pause)
+            if goes_on and (repeat := self._repeater(root, len(head))):
+                counter, state, registers = itertools.count(), outcome[1], ()
                 batch = map(operator.itemgetter(0), zip(itertools.islice(items, _BATCH), counter))  # noqa: B905
-                outcome = repeat(head, batch, outcome[1], fixed)
+                outcome = repeat(head, batch, state, fixed)
                 tree.runs += next(counter)
                 if type(outcome) is tuple:
                     outcome, item = (AGAIN, outcome[0]), outcome[1]
             exit_taken, state = outcome if type(outcome) is tuple else self._missed(tree, outcome, registers)
-            if exit_taken or (tree.pause and item is None):
-                break
-            item, registers = next(items, None) if item is None else item, ()
-        return exit_taken, state
+            if exit_taken:
+                return exit_taken, state
+        return AGAIN, state
 
     def _in_blocks(self, size: int, turn: Any, items: Any, state: Any, fixed: Any) -> Any:
         """Several turns are traced as one, so that they make one pass over memory."""

@@ -63,7 +63,7 @@ class Driver:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         caches = self.caches
         tree = caches.trees.get((len(args), *kwargs) if kwargs else len(args)) or self.tree_for(args, kwargs)
-        if tree.pause and plain.is_on_host(args, kwargs):
+        if tree.pause and tree.is_paused_for(plain.host_size(args, kwargs)):
             tree.pause -= 1
             caches.last_miss = f"the function runs plain: {tree.why_plain}"
             return self.function(*args, **kwargs)
@@ -92,6 +92,9 @@ class Driver:
         if reason := self.obstacle():
             return RunPlain(reason)
         caches.note_miss(stop.why)
+        tree.size = max(
+            x.size for x in (np.empty(0), *stop.registers[: len(tree.body.labels)]) if type(x) is np.ndarray
+        )
         caches.body_runs += 1
         _log.info("tracing %s: %s", self.name, stop.why)
         outcome = KernelExecutor(self.options, caches, self).trace(tree, stop)

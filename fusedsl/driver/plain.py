@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +22,16 @@ from fusedsl.tracing.capture.external import Overwrite, by_way_of_host, swapping
 _log = logging.getLogger("fusedsl")
 
 
-def is_on_host(args: Any, kwargs: Any) -> bool:
-    """Whether no argument is a device array or a tensor. It must cost less than the smallest function."""
-    return not any(map(_is_foreign, map(type, (*args, *kwargs.values()))))
+def host_size(args: Any, kwargs: Any) -> float:
+    """Of the largest argument, or infinite if one is a device array or a tensor. It must be quick."""
+    largest = 0
+    for each in (*args, *kwargs.values()):
+        kind: Any = type(each)
+        if kind is np.ndarray:
+            largest = max(largest, each.size)
+        elif _is_foreign(kind):
+            return math.inf
+    return largest
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,8 @@ from fusedsl.tracing.replay.tree import Stretch
 
 FREE_TRACES = 4
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
+MIN_SLOW_SEGMENTS = 6
+GRACE_RUNS = 16  # for which a function that is too small to gain is replayed all the same
 _UNKEPT_WEIGHT = 10  # a trace that no later call can use
 _MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what an attempt does
 
@@ -24,10 +27,15 @@ class Tree:
         self.runs = 0  # replays and traces
         self.pause: float = 0  # how many of the next runs are to be plain
         self.why_plain = ""
+        self.first_plain_run: float = 0
+        self.size = 0  # of the largest argument at the latest miss. A pause is not for much larger ones
         self.effort = Effort()  # of the latest trace
         self.is_self_contained = self._may_pause = True
         self._allowance = self._balance = allowance
         self._traces = self._counted_runs = self._last_pause = 0
+
+    def is_paused_for(self, size: float) -> bool:
+        return bool(self.pause) and self.runs >= self.first_plain_run and size <= 4 * self.size
 
     def note_trace(self, effort: Effort, why: str) -> None:
         self.effort, self._traces = effort, self._traces + 1
@@ -35,6 +43,15 @@ class Tree:
         self.is_self_contained &= effort.is_self_contained
         if self._traces > FREE_TRACES:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
+        is_slow = effort.segments >= MIN_SLOW_SEGMENTS and effort.gain < -effort.plain
+        if is_slow and self._may_pause and not self.body.surroundings:
+            self.pause, self.first_plain_run = (
+                math.inf,
+                min(self.first_plain_run or math.inf, self.runs + GRACE_RUNS),
+            )
+            self.why_plain = "its many graph breaks leave too few elements between them for kernels to pay"
+        elif self.first_plain_run:
+            self.pause = self.first_plain_run = 0
         if self.root.size() > MAX_STRETCHES:
             self.root.children = ()
 

@@ -58,7 +58,7 @@ def demanded(function: Callable[..., Any], proxy: Proxy, *args: Any) -> Any:
     session, storage = proxy._session, proxy._storage
     if function in (float, complex):
         session.tape.release(proxy, "becomes a Python number")
-    if storage.known is not None:
+    if storage.known is not None and function not in (str, repr, format):  # which follow the print options
         return function(_known(proxy), *map(force, args))
     cause, location = "Python needs a computed value", current_site().location
     event = Break("", session.op_count, location, cause, proxy.device, only_reads=True)

@@ -64,6 +64,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         if function in (operator.getitem, operator.setitem) and windows.applies(function, *args[:2]):
             return windows.indexed(function, *args)
     site = current_site()
+    session.assignment_count += function is operator.setitem
     operation = Operation(session.op_count, name_of(function), site.location, site.variable)
     cause = (
         ""

@@ -20,6 +20,7 @@ class Effort:
     loops_gain: int = 0  # of the loops that had runners of their own
     obstacle: str | None = None  # why the run could not be kept
     may_run_plain: bool = False
+    is_guessed: bool = False  # a dry run has left out turns or stores, so an error may be its own doing
     is_self_contained: bool = False  # it is one program, which changes and returns nothing that it captured
 
     def since(self, earlier: Effort) -> Effort:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import os
 import sys
 from functools import lru_cache
@@ -36,11 +37,15 @@ def current_site() -> Site:
     return Site(f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_lasti, variable)
 
 
+def is_installed(path: object) -> bool:
+    return "-packages" in str(path)
+
+
 def own_location() -> str:
     """As `current_site` has it, but past the frames of installed packages."""
     frame = users_frame()
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LIBRARIES) or "-packages" in frame.f_code.co_filename
+        frame.f_code.co_filename.startswith(_LIBRARIES) or is_installed(frame.f_code.co_filename)
     ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -71,6 +76,14 @@ def _handled(code: CodeType) -> list[range]:
         )
 
     return [span for span, target in entries if catches(target)]
+
+
+def starts_with_block(frame: FrameType) -> bool:
+    """Whether the call that this frame of rewritten code is making gives the manager of a `with`."""
+    following = (each.argval for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return any(
+        each == "__exit__" or getattr(each, "is_enter", False) for each in itertools.islice(following, 3)
+    )
 
 
 def identifier(text: object) -> str:

@@ -114,6 +114,8 @@ class Loop:
         self.can_roll = (
             self.stacked <= self.is_for + all(lines[at].name == "LIST_APPEND" for at in collectors)
             and not any(line.name in _NEED_THEIR_FRAME for line in body)
+            # A `return` that leaves a block puts its value where the iterator was.
+            and not any(lines[at].name == "SWAP" and flow.depths[at] - lines[at].arg < depth for at in region)
             and all(at >= head and flow.depths[at] >= lowest for at in region)
         )
         changed = {line.arg for line in body if line.name in ("STORE_FAST", "DELETE_FAST")}
@@ -125,6 +127,11 @@ class Loop:
         cells = {line.arg.name for line in body if isinstance(line.arg, CellVar | FreeVar)}
         self.cells = sorted(cells)
         self.can_roll &= all(type(name) is str for name in changed)
+
+    def raised(self, error: Exception, state: Sequence[Any]) -> tuple[int, tuple[Any, ...]]:
+        """For an error of its iterator. What a handler can use is live at the head, and so is carried."""
+        known = dict(zip(self.carried, state, strict=True))
+        return RAISED, (error, *(known.get(name, UNBOUND) for name in self._results[RAISED]))
 
     def first_exit(self, state: Sequence[Any]) -> tuple[int, tuple[Any, ...]] | None:
         """What leaving now would give, if the carried variables are all that is needed for it."""

@@ -128,6 +128,10 @@ class Hook:
         self._perform, self._operation, self._arrange = perform, operation, arrange
         self._with_globals = with_globals
 
+    @property
+    def is_enter(self) -> bool:
+        return self._operation is ops.enter
+
     def __getitem__(self, operands: tuple[Any, ...]) -> Any:
         if self._with_globals:
             operands = sys._getframe(1).f_globals, *operands

@@ -69,7 +69,18 @@ def store(gate: Gate, array: Proxy, name: Any, value: Any) -> Any:
         return gate.call_externally(setattr, (array, name, value), {}, only_holds=True)
     if name not in ("real", "imag", "shape", "dtype", "strides"):
         setattr(np.zeros((), array.dtype)[() if array._is_scalar else ...], name, None)  # which raises
-    return UNKNOWN
+    if array.device == "cpu" or name in ("real", "imag"):
+        return UNKNOWN
+    return gate.call_externally(_set_on_device, (array, name, value), {})
+
+
+def _set_on_device(array: DeviceArray, name: str, value: Any) -> None:
+    if name != "shape":
+        raise AttributeError(f"the {name} of an array on {array.device} cannot be set")
+    view: Any = np.reshape(array, value)
+    if view.owner is not array.owner:
+        raise AttributeError("Incompatible shape for in-place modification")
+    array.shape, array.strides = view.shape, view.strides
 
 
 @handles(np.ndarray.setflags)

@@ -7,7 +7,15 @@ import enum
 import functools
 import operator
 import threading
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from fusedsl.tracing import methods
@@ -17,11 +25,12 @@ from fusedsl.tracing.capture import array_attributes
 from fusedsl.tracing.capture.gate import MAPPINGS, UNKNOWN, Gate, handles, handles_each
 from fusedsl.tracing.capture.journal import Store
 from fusedsl.tracing.capture.objects import Entry
-from fusedsl.tracing.capture.recipes import compiled_base
+from fusedsl.tracing.capture.recipes import Remade, compiled_base
 from fusedsl.tracing.capture.values import C_METHODS, Inlined, is_builtin, is_fixed, is_plain_tuple
 from fusedsl.tracing.numbers import SymbolicNumber, compute, force, peek
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.session import untraced
+from fusedsl.tracing.sites import is_installed
 
 _TAKE_ANY_ATTRIBUTE = (object, ModuleType, SimpleNamespace, FunctionType, threading.local, list, *MAPPINGS)
 _FIELD = type(collections.namedtuple("Named", "field").field)  # type: ignore[attr-defined]
@@ -131,7 +140,11 @@ def _looked_up(gate: Gate, owner: Any, name: str, /) -> Any:
         return getattr(owner, name)
     if entry is None:
         return _of_own(gate, owner, name)
+    is_computed = kind is ModuleType and name not in vars(owner) and "__getattr__" in vars(owner)
+    if is_computed and not is_installed(vars(owner).get("__file__")):  # a library only imports there
+        return gate.call_externally(getattr, (owner, name), {})
     if (stored := gate.journal.stored(entry, name)) is not MISSING:
+        gate.member(kind, name)  # it must not become a property
         return stored
     is_hooked = overrides(kind, "__getattribute__") or overrides(kind, "__getattr__")
     plainly = compiled_base(kind).__getattribute__ if is_hooked else getattr
@@ -148,11 +161,19 @@ def _looked_up(gate: Gate, owner: Any, name: str, /) -> Any:
     return gate.read(entry, f".{name}", plainly, name)
 
 
+def _is_beyond(owner: Any, name: str) -> bool:
+    """Whether an own object's attribute leads out of the trace, or is one that only the real thing has."""
+    kind = type(owner)
+    if isinstance(owner, Remade):
+        return not hasattr(kind, name) and not hasattr(kind, "__getattr__")
+    return kind is FrameType or (is_builtin(kind) and name.startswith(("gi_", "tb_", "__globals__")))
+
+
 def _of_own(gate: Gate, owner: Any, name: str) -> Any:
     kind = type(owner)
     if isinstance(owner, BaseException):  # its message may tell of sizes, or come from a call
         gate.recorder.give_up("it looks into an exception")
-    elif kind.__name__ == "frame" or (is_builtin(kind) and name.startswith(("gi_", "tb_", "__globals__"))):
+    elif _is_beyond(owner, name):
         return gate.call_externally(getattr, (owner, name), {})
     if is_builtin(kind):
         return getattr(owner, name)
@@ -201,9 +222,9 @@ def _change_plainly(function: Any, gate: Gate, owner: Any, name: Any, /, *value:
         else:
             return UNKNOWN
         return None
-    if entry is None:
+    if entry is None and name != "__dict__":  # or it would have two
         return function(owner, name, *value)
-    if value and _cannot_fail(kind, member):
+    if entry and value and _cannot_fail(kind, member):
         return gate.journal.add(Store(function, entry, (name, *value)), name)
     return gate.call_externally(function, (owner, name, *value), {}, is_isolated=True, only_holds=True)
 

@@ -135,11 +135,12 @@ def _finished(gate: Gate, result: Any, form: Form) -> Any:
             is_stand_in(x) or is_fixed(x) for x in gate.leaves(result)
         )
         gate.settle([result], is_last=True)
+        result = gate.settler(result) if gate.settler else result
     if not gate.executor.keeps_effects:
         return None
     if gate.settler:
         has_stand_ins = not session.is_open and any(map(is_stand_in, leaves_of(result)))
         return map_leaves(gate.settled, result) if has_stand_ins else gate.settled(result)
-    operand = gate.recipes.operand(result, form)
+    operand = gate.recipes.operand(result, form, depth=2)
     recorder.keep(operand)
     return recorder.value(gate.delivered(operand))

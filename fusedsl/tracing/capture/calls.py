@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import inspect
 import operator
 import os
 import sys
@@ -36,7 +37,7 @@ from fusedsl.tracing.capture.values import (
 )
 from fusedsl.tracing.numbers import force
 from fusedsl.tracing.session import untraced
-from fusedsl.tracing.sites import current_site
+from fusedsl.tracing.sites import current_site, is_installed
 
 Thunk = Callable[[], Any]
 _NO_DRAWS = ("default_rng", "seed", "spawn")
@@ -88,7 +89,13 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
         return lambda: gate.read(
             gate.objects.constant(callee, callee.__name__), "()", operator.call, gate.operand(args[0])
         )
-    if kind is _MEMOISED and entry and not kwargs and all(map(_is_name, args)):
+    if (
+        kind is _MEMOISED
+        and entry
+        and not kwargs
+        and all(map(_is_name, args))
+        and is_installed(getattr(inspect.getmodule(callee), "__file__", ""))
+    ):
         return partial(_remembered, gate, entry, args)
     if overrides(kind, "__call__") and is_traced(module_of(ops.class_attribute(kind, "__call__"))):
         return partial(call_special, gate, callee, "__call__", *args, **kwargs)
@@ -181,8 +188,11 @@ def _can_construct(kind: type) -> bool:
 
 def _construct(gate: Gate, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     instance = gate.call(load(gate, kind, "__new__"), kind, *args, **kwargs)
-    if issubclass(type(instance), kind):
-        call_special(gate, instance, "__init__", *args, **kwargs)
+    if (
+        issubclass(type(instance), kind)
+        and call_special(gate, instance, "__init__", *args, **kwargs) is not None
+    ):
+        raise TypeError("__init__() should return None")
     return instance
 
 
@@ -202,7 +212,7 @@ def _initialise(init: Any, gate: Gate, instance: Any, /, *args: Any, **kwargs: A
     return UNKNOWN if is_outside else init(instance, *args, **kwargs)
 
 
-@handles_each(*_EXCEPTIONS, object, partial, MethodType, staticmethod, classmethod, property, slice)
+@handles_each(*_EXCEPTIONS, partial, MethodType, staticmethod, classmethod, property, slice)
 def _holder(kind: Any, gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
     """It does nothing with its arguments but keep them."""
     return (
@@ -236,8 +246,6 @@ def _warn(
     """A replay has none of the body's frames, so the one that is meant is found now."""
     frames = gate.users_frames()
     level = max(force(stacklevel), 1)
-    if isinstance(message, Warning) and not gate.objects.find(message):
-        message = gate.call_externally(type(message), message.args, {}, is_isolated=True)
     if level <= len(frames):
         return gate.call_externally(
             warnings.warn, (message, category), {}, is_isolated=True, frame=frames[level - 1]

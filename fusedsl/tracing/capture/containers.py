@@ -45,6 +45,11 @@ def as_key(gate: Gate, key: Any, /) -> Any:
     return force(key)
 
 
+def _setter(mapping: Any) -> Any:
+    """Unlike a dict's methods, an `OrderedDict`'s go through a subclass's `__setitem__`."""
+    return operator.setitem if isinstance(mapping, collections.OrderedDict) else dict.__setitem__
+
+
 def _index(gate: Gate, key: Any) -> Any:
     """For a list or a tuple."""
     if type(key) is slice:
@@ -93,7 +98,8 @@ def _by_class(name: str, function: Any) -> Any:
                 else evaluated(gate, function, (owner, *args), {})
             )
         if overrides(kind, name):
-            return call_special(gate, owner, name, *args)
+            result = call_special(gate, owner, name, *args)
+            return gate.call(operator.truth, result) if function is operator.contains else result
         base = compiled_base(kind)
         if base in (*_CONTAINERS, *_ONLY_READ) and hasattr(base, name):
             return gate.call(getattr(base, name), owner, *args)
@@ -114,11 +120,9 @@ def _len(gate: Gate, sized: Any, /) -> Any:
         return length(sized)
     if type(sized) is SymbolicNumber or is_fixed(sized):
         return compute(len, sized)
-    return (
-        call_special(gate, sized, "__len__")
-        if overrides(type(sized), "__len__")
-        else _stored_length(gate, sized)
-    )
+    if overrides(type(sized), "__len__"):
+        return gate.call(operator.index, call_special(gate, sized, "__len__"))
+    return _stored_length(gate, sized)
 
 
 @handles(*_methods("__len__", *_CONTAINERS))
@@ -200,7 +204,7 @@ def _get(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> Any:
 @handles(*_methods("setdefault", *MAPPINGS))
 def _set_default(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> Any:
     if not gate.call(dict.__contains__, mapping, key):
-        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, default)
+        gate.call(_setter(mapping), mapping, key, default)
     return gate.call(dict.__getitem__, mapping, key)
 
 
@@ -217,7 +221,9 @@ def _set_item(method: Any, gate: Gate, container: Any, key: Any, value: Any, /) 
         gate.recorder.read(list.__getitem__, entry.operand, operand)  # which raises if the store would
     is_named = is_builtin(type(container)) and is_fixed(key) and not (is_list and key < 0)
     return gate.journal.add(
-        Store(method, entry, (key, value)), key if is_named else WHOLE, resizes=not is_list
+        Store(method, entry, (key, value)),
+        key if is_named else WHOLE,
+        resizes=not is_list and not gate.call(dict.__contains__, container, key),
     )
 
 
@@ -245,7 +251,7 @@ def _update(gate: Gate, mapping: Any, other: Any = (), /, **named: Any) -> Any:
         _as_mapping(gate, other).items() if gate.call(hasattr, other, "keys") else as_iterable(gate, other)
     )
     for key, value in (*(as_iterable(gate, pair) for pair in pairs), *named.items()):
-        gate.call(compiled_base(type(mapping)).__setitem__, mapping, key, value)
+        gate.call(_setter(mapping), mapping, key, value)
     return None
 
 
@@ -253,6 +259,10 @@ def _update(gate: Gate, mapping: Any, other: Any = (), /, **named: Any) -> Any:
 def _as_mapping(gate: Gate, mapping: Any, /) -> Any:
     if type(mapping) in MAPPINGS:
         return gate.opened(mapping)
+    if compiled_base(type(mapping)) is dict and not overrides(type(mapping), "__iter__"):
+        return {
+            as_key(gate, key): gate.call(dict.__getitem__, mapping, key) for key in as_iterable(gate, mapping)
+        }
     if not gate.call(hasattr, mapping, "keys"):
         return force(mapping) if not gate.is_shut(mapping) else None  # which Python refuses
     keys = as_iterable(gate, gate.call(gate.call(getattr, mapping, "keys")))
@@ -268,7 +278,7 @@ def _as_mapping(gate: Gate, mapping: Any, /) -> Any:
     )
 )
 def _rearrange(method: Any, gate: Gate, container: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if method.__name__ == "copy" and type(container) in (list, set, dict) and not is_long(gate, container):
+    if method.__name__ == "copy" and type(container) in (list, dict) and not is_long(gate, container):
         container = gate.opened(container)
     if gate.is_shut(container) or (method is list.remove and not is_data(gate, (container, args))):
         return gate.call_externally(method, (container, *args), kwargs, is_isolated=True, only_holds=True)
@@ -310,7 +320,9 @@ def _add_all(gate: Gate, members: Any, /, *others: Any) -> Any:
 
 @handles_each(*SEQUENCES, *SETS)
 def _collected(kind: Any, gate: Gate, items: Any = (), /) -> Any:
-    if is_long(gate, items):
+    if is_long(gate, items) or (
+        kind in SETS and type(items) in SETS and gate.is_shut(items)
+    ):  # for its order
         return gate.call_externally(kind, (items,), {}, is_isolated=True, only_holds=True)
     items = as_iterable(gate, items)
     return kind(items if kind in SEQUENCES else [as_key(gate, item) for item in items])

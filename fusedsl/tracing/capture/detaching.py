@@ -10,7 +10,7 @@ from typing import Any
 
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Remade, attributes_of, contents_of, fill, recipe_of
-from fusedsl.tracing.capture.values import is_fixed, is_plain_tuple
+from fusedsl.tracing.capture.values import is_fixed
 from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import is_proxy
 
@@ -50,7 +50,7 @@ class Settler:
             has_changed = any(new is not old for new, old in zip(parts, recipe[1:], strict=True))
             if has_changed and hasattr(value, "__defaults__") and hasattr(value, "__closure__"):
                 value.__defaults__ = self(value.__defaults__)
-            elif has_changed and (is_plain_tuple(type(value)) or not isinstance(value, Remade)):
+            elif has_changed or isinstance(value, Remade):
                 return value if hasattr(value, "__next__") else recipe[0](*parts)
         return value
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +23,11 @@ _POSITIONAL = compile("lambda callee, /, *args: callee(*args)", "", "eval").co_c
 _GENERAL = compile("lambda callee, /, *args, **kwargs: callee(*args, **kwargs)", "", "eval").co_consts[0]
 
 
-def caller_at(code: Any, line: int, names: dict[str, Any], *, has_keywords: bool) -> Caller:
-    """Makes its calls from that line of that code, as far as tracebacks and warnings can tell."""
-    name = f"<fused {code.co_name}>"  # so that a profile does not take it for a run of the body
+def caller_at(frame: FrameType, *, has_keywords: bool, is_logger: bool) -> Caller:
+    """Makes its calls from the line that this frame is at, as far as tracebacks and warnings can tell."""
+    code, line, names = frame.f_code, frame.f_lineno, frame.f_globals
+    # A profile must not take it for a run of the body, but a log record names the function.
+    name = code.co_name if is_logger else f"<fused {code.co_name}>"
     place = {"co_filename": code.co_filename, "co_name": name, "co_qualname": name}
     template = _GENERAL if has_keywords else _POSITIONAL
     # Each entry of the table says: up to eight instructions on the same line, with no columns.

@@ -149,6 +149,8 @@ class Gate(Outside):
 
     def unwatched(self, what: str) -> None:
         """Before the interpreter itself runs the user's code, which has no hooks."""
+        if not self.executor.keeps_effects:
+            self.executor.stop_short(f"it {what}")
         self.settle([])
         self.recorder.give_up(f"it {what}, which cannot be watched")
 
@@ -189,7 +191,8 @@ class Gate(Outside):
     def opened(self, value: Any, *, wholly: bool = False, most: float = math.inf) -> Any:
         """An own copy of an outside container with at `most` so many items, and `wholly` of those in it."""
         kind: Any = type(value)
-        if self.is_shut(value) and not self.is_longer(value, most):
+        is_exact = most == math.inf or kind in (*SEQUENCES, dict)  # of others, a copy may act otherwise
+        if self.is_shut(value) and is_exact and not self.is_longer(value, most):
             if kind in (*SEQUENCES, *SETS):
                 items = self.call(ops.iterator, value)
                 value = kind(items if kind in SEQUENCES else (self.call(ops.as_key, item) for item in items))

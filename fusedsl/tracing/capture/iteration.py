@@ -36,13 +36,19 @@ class Pulled(Remade):
         return item
 
     def recipe(self) -> tuple[Any, ...]:
-        return iter, self.source
+        return _advancing, self.source
+
+
+def _advancing(source: Any) -> Any:
+    """The user's `__iter__` may rewind, so a loop must not call it again."""
+    return source if is_builtin(type(source)) else map(next, itertools.repeat(source))
 
 
 class Indexed(Pulled):
     """Goes through a sequence by position."""
 
     position = 0
+    keys_of: Any = None  # the dict or set that it has a snapshot of
 
     def remaining(self) -> Any:
         return self._gate.call(len, self.source) - self.position
@@ -51,7 +57,11 @@ class Indexed(Pulled):
         gate, items = self._gate, self.source
         if gate.objects.find(self):  # its real counterpart has taken over
             return next(Pulled(gate, self))
+        if self.keys_of is not None and gate.call(len, self.keys_of) != gate.call(len, items):
+            kind = "dictionary" if isinstance(self.keys_of, dict) else "Set"
+            raise RuntimeError(f"{kind} changed size during iteration")
         if force(self.remaining()) <= 0:
+            self.source, self.position, self.keys_of = (), 0, None
             raise StopIteration
         self.position += 1
         if type(items) is SymbolicNumber and _has_fixed_steps(symbolic(items)):
@@ -77,7 +87,9 @@ def _has_fixed_steps(expr: Any) -> bool:
 
 
 def _resumed(items: Any, position: int) -> Iterator[Any]:
-    iterator: Iterator[Any] = iter(items)
+    iterator: Iterator[Any] = (
+        compiled_base(type(items)).__iter__(items) if isinstance(items, SEQUENCES) else iter(items)
+    )
     next(itertools.islice(iterator, position, position), None)
     return iterator
 
@@ -107,19 +119,22 @@ class View(Remade):
     def __iter__(self) -> Iterator[Any]:
         gate, keys = self._gate, _keys(self._gate, self._mapping)
         if self._name == "keys":
-            return Indexed(gate, keys)
-        values = map(Callback(gate, functools.partial(dict.__getitem__, self._mapping)), Indexed(gate, keys))
-        return values if self._name == "values" else zip(Indexed(gate, keys), values)  # noqa: B905
+            return keys
+        lookup = Callback(gate, functools.partial(dict.__getitem__, self._mapping))
+        values = map(lookup, keys if self._name == "values" else Indexed(gate, keys.source))
+        return values if self._name == "values" else zip(keys, values)  # noqa: B905
 
     def recipe(self) -> tuple[Any, ...]:
         return getattr(compiled_base(type(self._mapping)), self._name), self._mapping
 
 
-def _keys(gate: Gate, container: Any) -> Any:
-    if (entry := gate.objects.find(container)) is None:
-        return _listed(container)
-    gate.journal.before_reading_all(entry)
-    return gate.objects.admit(gate.recorder.read(_listed, entry.operand), f"the keys of {entry.label}")
+def _keys(gate: Gate, container: Any) -> Indexed:
+    if entry := gate.objects.find(container):
+        gate.journal.before_reading_all(entry)
+        listed = gate.objects.admit(gate.recorder.read(_listed, entry.operand), f"the keys of {entry.label}")
+    keys = Indexed(gate, listed if entry else _listed(container))
+    keys.keys_of = None if overrides(type(container), "__len__") else container
+    return keys
 
 
 def _listed(container: Any) -> tuple[Any, ...]:
@@ -141,7 +156,15 @@ def remaining(iterator: Any) -> tuple[Any, Any] | None:
     return min(filter(None, counts), key=lambda count: peek(count[0]), default=None)
 
 
-@handles(ops.iterator, iter, ops.delegate)
+@handles(ops.delegate)
+def _delegate(gate: Gate, items: Any, /) -> Any:
+    if type(items) is GeneratorType and gate.is_shut(items):  # what is sent to it would pass no hook
+        gate.detach("it delegates to a generator from outside")
+        return items
+    return iterator(gate, items)
+
+
+@handles(ops.iterator, iter)
 def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
     kind, is_outside = type(items), gate.is_shut(items)
     if sentinel:
@@ -179,7 +202,7 @@ def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
 
 @handles(*{kind.__iter__ for kind in (*SEQUENCES, *SETS, *MAPPINGS)})
 def _of_container(gate: Gate, items: Any, /) -> Any:
-    return Indexed(gate, items if isinstance(items, SEQUENCES) else _keys(gate, items))
+    return Indexed(gate, items) if isinstance(items, SEQUENCES) else _keys(gate, items)
 
 
 @handles(ops.as_iterable)
@@ -198,7 +221,7 @@ def _next(gate: Gate, items: Any, /, *default: Any) -> Any:
             if not default:
                 raise
         return default[0]
-    return UNKNOWN if gate.is_shut(items) else next(items, *default)
+    return UNKNOWN if gate.is_shut(items) or isinstance(items, Remade) else next(items, *default)
 
 
 @handles_each(GeneratorType.send, GeneratorType.throw, GeneratorType.close, GeneratorType.__next__)
@@ -236,6 +259,9 @@ def _reversed(gate: Gate, items: Any, /) -> Any:
         return call_special(gate, items, "__reversed__")
     if type(items) is View and not gate.is_shut(items):
         items = tuple(items)
+    if type(items) is list:
+        places = range(force(gate.call(len, items)) - 1, -1, -1)
+        return map(Callback(gate, functools.partial(operator.getitem, items)), Indexed(gate, places))
     if is_proxy(items) or type(peek(items)) in (*SEQUENCES, range, str):
         return iterator(gate, gate.call(operator.getitem, items, slice(None, None, -1)))
     return UNKNOWN

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from fusedsl.tracing.bytecode.operations import MISSING
 from fusedsl.tracing.capture.objects import Entry, Objects
 
+_SHOW_OTHERS = (MappingProxyType, *weakref.ProxyTypes, type({}.keys()), type({}.values()), type({}.items()))
 WHOLE: Any = object()  # the key of a store that may move or add any item
 
 
@@ -77,11 +80,15 @@ def _may_show(reader: Any, written: Any) -> bool:
     """Whether reading the one could show a store to the other, which is not the same object."""
     if issubclass(type(written), type):
         return written in (reader if issubclass(type(reader), type) else type(reader)).__mro__
-    return _is_dict_of(reader, written) or _is_dict_of(written, reader)
+    if type(reader) in _SHOW_OTHERS:
+        return True
+    names = _names_of(reader)
+    return names is not None and names is _names_of(written)
 
 
-def _is_dict_of(names: Any, instance: Any) -> bool:
-    has_dict = (
-        issubclass(type(names), dict) and type(instance).__dictoffset__ and not isinstance(instance, type)
-    )
-    return bool(has_dict) and object.__getattribute__(instance, "__dict__") is names
+def _names_of(value: Any) -> Any:
+    """A dict itself, or that of an instance."""
+    if issubclass(type(value), dict):
+        return value
+    has_dict = type(value).__dictoffset__ and not issubclass(type(value), type)
+    return object.__getattribute__(value, "__dict__") if has_dict else None

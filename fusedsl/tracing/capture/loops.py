@@ -20,6 +20,7 @@ from fusedsl.tracing.proxy import is_proxy
 ALWAYS_UNROLLED = 4  # turns
 MAX_UNROLLED = 32
 MAX_UNROLLED_IF_VARYING = 8  # where the count is an argument, or a size that has been seen to change
+MAX_UNROLLED_IF_ASSIGNING = 12
 MAX_UNROLLED_OPS = 256
 
 
@@ -28,6 +29,7 @@ class _Start:
     ops: int
     effects: int
     guards: int
+    assignments: int
     turns: int = 0
 
 
@@ -35,7 +37,9 @@ class _Start:
 def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
     session, recorder = gate.session, gate.recorder
     if is_first or loop not in gate.loops:
-        gate.loops[loop] = _Start(session.op_count, recorder.effect_count, len(session.facts.guards))
+        gate.loops[loop] = _Start(
+            session.op_count, recorder.effect_count, len(session.facts.guards), session.assignment_count
+        )
     start = gate.loops[loop]
     start.turns += not is_first
     # A gradient needs each turn's values, and Dask has to see the whole of its graph.
@@ -59,7 +63,13 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
         if not is_proxy(items) and type(peek(items)) is not range:  # such as layers, each of its own shape
             return bool(peek(count) > MAX_ITEMS)
         if not is_first:
-            return (is_large and peek(count) > 1) or (has_breaks and peek(count) > ALWAYS_UNROLLED)
+            turns = start.turns + peek(count)
+            will_be_large = (session.op_count - start.ops) * turns > MAX_UNROLLED_OPS * start.turns
+            # Unrolled, each assignment to a part of an array is a test for all of its elements.
+            assigns_parts = session.assignment_count > start.assignments and turns > MAX_UNROLLED_IF_ASSIGNING
+            return peek(count) > 1 and (
+                will_be_large or assigns_parts or (has_breaks and peek(count) > ALWAYS_UNROLLED)
+            )
         has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(
             loop, peek(count)
         ) != peek(count)

@@ -156,7 +156,10 @@ class Objects:
         if kind in BOUND_C_METHODS and type(value.__self__) is np.ufunc:  # made anew each time
             recorder.guard(operand, "==", value, why)
             return value
-        is_code = kind is FunctionType and (is_known_by_name(value) or not recorder.varies(label, id(value)))
+        is_code = kind is FunctionType and (
+            is_known_by_name(value)
+            or not ((is_argument and value.__closure__) or recorder.varies(label, id(value)))
+        )
         if is_code or is_constant(value) or issubclass(kind, type | ModuleType | enum.Enum):
             recorder.guard(operand, "is", value, why)
             return value if is_constant(value) else self.constant(value, label).seen

@@ -51,9 +51,15 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
     if _is_ready(a) and _is_ready(b):
         return compute(plain, gate.as_number(a), gate.as_number(b))
     if plain is operator.mod and type(peek(a)) in (str, bytes):
-        return evaluated(gate, _formatted, (a, *b) if type(b) is tuple else (a, b), {})
+        return evaluated(
+            gate,
+            *((_formatted, (a, *b)) if type(b) is tuple and not gate.is_shut(b) else (_substituted, (a, b))),
+            {},
+        )
     is_simple = [is_stand_in(each) or is_fixed(each) or type(each) in _CONTAINERS for each in (a, b)]
-    if all(is_simple) and (is_proxy(a) or is_proxy(b)) and not (type(a) is list and plain is not function):
+    if plain is operator.mul and type(peek(a)) is str and is_proxy(b) and b._is_scalar:
+        return compute(plain, a, gate.as_number(b))
+    if all(is_simple) and (is_proxy(a) or is_proxy(b)):
         if (
             plain is operator.mul
             and any(is_proxy(x) and x._is_scalar for x in (a, b))
@@ -77,7 +83,11 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
 
 
 def _formatted(text: Any, *values: Any) -> Any:
-    return text % (values[0] if len(values) == 1 and type(values[0]) is dict else values)
+    return text % values
+
+
+def _substituted(text: Any, value: Any) -> Any:
+    return text % value
 
 
 def _of_containers(gate: Gate, function: Any, a: Any, b: Any) -> Any:
@@ -88,6 +98,8 @@ def _of_containers(gate: Gate, function: Any, a: Any, b: Any) -> Any:
         return UNKNOWN if gate.is_shut(a) else function(a, gate.opened(force(b)))
     if any(gate.is_longer(each, MAX_ITEMS) for each in (a, b)):
         return UNKNOWN
+    if any(gate.is_shut(each) and type(each) not in (*SEQUENCES, dict) for each in (a, b)):
+        return UNKNOWN  # a copy of it may act otherwise
     if isinstance(peek(a), np.generic) or isinstance(peek(b), np.generic):
         return UNKNOWN
     if function in (operator.eq, operator.ne) and not (type(a) in _CONTAINERS and type(b) in _CONTAINERS):
@@ -106,7 +118,8 @@ def _by_methods(gate: Gate, function: Any, a: Any, b: Any) -> Any:
     if type(a) is type(b) and name not in _MIRRORED:
         attempts.pop()
     elif type(a) is not type(b) and issubclass(type(b), type(a)):
-        attempts.reverse()
+        is_overridden = gate.member(type(b), attempts[1][1]) is not gate.member(type(a), attempts[1][1])
+        attempts = attempts[::-1] if name in _MIRRORED or is_overridden else attempts
     attempts = [(a, f"__i{name}__", b)] * (plain is not function) + attempts
     for owner, method, other in attempts:
         kind = owner.__class__ if is_stand_in(owner) else type(owner)

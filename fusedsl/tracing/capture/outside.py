@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy._core.umath import _extobj_contextvar as _errstate
 from fusedsl.errors import FusionError
 from fusedsl.graph.symbolic import Expr
 from fusedsl.runtime.arrays import ARRAY_TYPES
+from fusedsl.runtime.cuda.foreign import is_device_array
 from fusedsl.runtime.deferred import Deferred
 from fusedsl.runtime.kinds import kind_in, kind_of, note_writes
 from fusedsl.support.trees import leaves_of, map_leaves
@@ -24,20 +24,20 @@ from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import fresh, read
 from fusedsl.tracing.breaks import on_host
 from fusedsl.tracing.capture import external
+from fusedsl.tracing.capture.copies import Copies
 from fusedsl.tracing.capture.detaching import Settler
-from fusedsl.tracing.capture.journal import Journal, Store
+from fusedsl.tracing.capture.journal import Journal
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Form, Recipes
-from fusedsl.tracing.capture.values import is_fixed, module_of
+from fusedsl.tracing.capture.values import module_of
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Break, Session, untraced
-from fusedsl.tracing.sites import current_site, is_handled, users_frame
+from fusedsl.tracing.sites import current_site, is_handled, starts_with_block, users_frame
 from fusedsl.tracing.storage import evaluated_view
 
 _KNOW_DEVICES = ("numba", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
-_SHALLOW = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
 _QUIET = _errstate.get() if not {"raise", "call"} & set(np.geterr().values()) else None
 
 
@@ -58,7 +58,8 @@ class Outside:
         self.is_in_handler = False  # of a function whose loop this body is
         self.errstates: list[Any] = []  # each with its `settings`; NumPy is told of them only around a call
         self.settler: Settler | None = None  # once detached
-        self._copies: dict[int, Any] = {}  # a dry run's, by the ids of the originals
+        self._copies = Copies(session, self.objects)
+        self._callers_error = sys.exception()
 
     # Floating-point errors
 
@@ -159,12 +160,9 @@ class Outside:
             recorder.effect(_note_writes, *session.changed.values())
             session.changed = {}
 
-        def is_carried_out(store: Store) -> bool:
-            return keeps_effects or issubclass(type(store.target.seen), _SHALLOW)
-
-        for function, target, args in self.journal.taken(is_carried_out):
-            if not keeps_effects and id(real := recorder.value(target.operand)) not in self._copies:
-                self._redirect(real, copy.copy(real))
+        for function, target, args in self.journal.taken(
+            lambda store: keeps_effects or self._copies.takes_stores(store.target.seen)
+        ):
             operands = [self.delivered(operand_of(arg)) for arg in args]
             recorder.effect(function, target.operand, *operands)
 
@@ -247,13 +245,19 @@ class Outside:
     ) -> Any:
         session, recorder, values = self.session, self.recorder, [callee, *args, *kwargs.values()]
         frame = frame or users_frame()
-        caller = external.caller_at(frame.f_code, frame.f_lineno, frame.f_globals, has_keywords=bool(kwargs))
+        caller = external.caller_at(
+            frame, has_keywords=bool(kwargs), is_logger=module_of(callee) == "logging"
+        )
         caller = external.with_keywords(wrap(caller) if wrap else caller, tuple(kwargs))
         if self.settler:
             return caller(*map(self.settler, values))
         arrays = [
             each._storage for each in self.recipes.reached(values) if is_proxy(each) and not is_untraced(each)
         ]
+        if (
+            sys.exception() is not self._callers_error
+        ):  # which the callee can see, and a replay would not have
+            recorder.give_up("it calls untraced code while it handles an exception")
         for storage in arrays:
             session.make_private(storage)
         operands = [
@@ -267,40 +271,25 @@ class Outside:
         elif self.executor.deferrer and not wrap:
             operands = [map_leaves(_computed, recorder.value(operand)) for operand in operands]
         elif not self.executor.keeps_effects:
-            operands = self._copied(operands, arrays)
+            operands = self._copies.for_call([*map(recorder.value, operands)], (each.real for each in arrays))
         layouts = [(storage.real.shape, storage.real.dtype) for storage in arrays]
         caller = external.on_streams(dict(session.kinds), self.under_errstate(caller))
         result = recorder.effect(caller, *operands, perform=functools.partial(untraced, caller))
         if layouts != [(storage.real.shape, storage.real.dtype) for storage in arrays]:
             self.detach("it changes the shape or the type of an array in place")
             return recorder.value(result)
+        kind = type(recorder.value(result))
+        if (
+            hasattr(kind, "__del__")
+            and kind is not GeneratorType
+            and not is_device_array(recorder.value(result))
+            and not starts_with_block(frame)
+        ):
+            self.detach(f"it makes a {kind.__name__} that acts when it is dropped, and a trace would hold it")
+            return recorder.give_away(result)
         return self.objects.admit(
             result, f"{label} at {current_site().location}" if label != "result" else label, is_symbolic=True
         )
-
-    def _copied(self, operands: list[Any], arrays: Iterable[Any]) -> list[Any]:
-        """In a dry run, a call gets copies. Whatever reads the originals later reads those."""
-        self._copies |= {id(storage.real): storage.real for storage in arrays}
-        self._copies |= {id(module): module for module in list(sys.modules.values())}
-        originals = [self.recorder.value(operand) for operand in operands]
-        # These cannot be copied, and cannot be changed either.
-        self._copies |= {
-            id(x): x for x in originals if type(x).__name__ in ("fortran", "mappingproxy", "odict_values")
-        }
-        try:
-            copies = [value if is_fixed(value) else copy.deepcopy(value, self._copies) for value in originals]
-        except (TypeError, copy.Error, RuntimeError):  # such as a generator, a lock or an open file
-            self.executor.stop_short("the next call would change an object that cannot be copied")
-            raise
-        for original, copied in zip(originals, copies, strict=True):
-            self._redirect(original, copied)
-        return copies
-
-    def _redirect(self, original: Any, copied: Any) -> None:
-        self._copies[id(original)] = self._copies[id(copied)] = copied
-        if (entry := self.objects.find(original)) and copied is not original and not is_proxy(entry.seen):
-            entry.operand = copied
-            self.objects.enter(entry)
 
     # The end of tracing
 
@@ -359,7 +348,8 @@ class Outside:
         self.recorder.forget()
         self.objects.forget()
         self.recipes, self.journal = Recipes(self.session, self.objects), Journal(self.objects, self.commit)
-        self.settler, self._copies = Settler(self.objects, self._real), {}
+        self.settler, self._copies = Settler(self.objects, self._real), Copies(self.session, self.objects)
+        self._callers_error = None
 
     def forwarded(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Serves a proxy that met code which has no hooks."""

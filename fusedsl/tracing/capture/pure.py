@@ -22,6 +22,7 @@ from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.operations import MISSING
 from fusedsl.tracing.capture.attributes import call_special, overrides
 from fusedsl.tracing.capture.gate import MAPPINGS, SEQUENCES, SETS, UNKNOWN, Gate, handles, handles_each
+from fusedsl.tracing.capture.recipes import Remade
 from fusedsl.tracing.capture.values import (
     C_METHODS,
     MAX_ITEMS,
@@ -105,7 +106,8 @@ def evaluated(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
         if function is bool:
             return gate.call(operator.truth, *args, **kwargs)
         if overrides(type(args[0]), name := _SPECIAL_METHODS.get(id(function), "")) and not kwargs:
-            return call_special(gate, args[0], name, *(args[1:] or [""] * (function is format)))
+            result = call_special(gate, args[0], name, *(args[1:] or [""] * (function is format)))
+            return gate.call(function, result) if function in (float, int, complex) else result
     if getattr(function, "__name__", "") in ("join", "prod", "fsum") and args and not kwargs:
         args = (*args[:-1], gate.call(list, args[-1]))
         if function is math.prod and not all(map(is_fixed, args[0])):
@@ -155,7 +157,7 @@ def _type_of(value: Any) -> type:
 
 @handles(type)
 def _type(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
-    return _type_of(args[0]) if len(args) == 1 and not kwargs else UNKNOWN
+    return _type_of(args[0]) if len(args) == 1 and not kwargs and not isinstance(args[0], Remade) else UNKNOWN
 
 
 @handles(callable)
@@ -169,7 +171,9 @@ def _isinstance(gate: Gate, value: Any, classes: Any, /) -> Any:
         return any(gate.call(isinstance, value, each) for each in typing.get_args(classes) or classes)
     if is_proxy(value) and getattr(classes, "__module__", None) == "cupy" and classes.__name__ == "ndarray":
         return value.device != "cpu"
-    is_disguised = not is_stand_in(value) and overrides(type(value), "__class__")
+    is_disguised = not is_stand_in(value) and (
+        overrides(type(value), "__class__") or isinstance(value, Remade)
+    )
     return UNKNOWN if is_disguised else _issubclass(gate, _type_of(value), classes, check="__instancecheck__")
 
 

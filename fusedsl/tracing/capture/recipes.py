@@ -11,6 +11,7 @@ import enum
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
@@ -28,6 +29,13 @@ from fusedsl.tracing.session import Session
 from fusedsl.tracing.storage import evaluated_view
 
 MUTABLE_BASES = (object, list, dict, set, SimpleNamespace, collections.OrderedDict, collections.defaultdict)
+_DESCRIBING = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__annotations__" if sys.version_info < (3, 14) else "__annotate__",
+)
 _REDUCED = (zip, enumerate, map, filter, functools.partial, MethodType, *BOUND_C_METHODS)
 
 
@@ -109,12 +117,14 @@ def recipe_of(value: Any) -> tuple[Any, ...] | None:
     if kind is frozenset:
         return frozenset, tuple(value)
     if kind is FunctionType:
-        attributes = {name: getattr(value, name) for name in ("__qualname__", "__kwdefaults__", "__doc__")}
+        attributes = {name: getattr(value, name) for name in (*_DESCRIBING, "__kwdefaults__")}
         return _function, value.__code__, value.__defaults__, value.__closure__, attributes | vars(value)
     if kind is MethodType:
         return MethodType, value.__func__, value.__self__
     if kind is functools.partial:
-        return _partial, value.func, value.args, value.keywords
+        return _partial, value.func, value.args, value.keywords, dict(vars(value))
+    if isinstance(value, Warning) and value.__traceback__ is None:
+        return _warning, kind, value.args, dict(vars(value))
     if kind in _REDUCED:
         maker, args, *state = value.__reduce__()
         return (_strict_zip if state else maker), *args
@@ -132,8 +142,14 @@ def _function(names: dict[str, Any], code: Any, defaults: Any, cells: Any, attri
     return function
 
 
-def _partial(function: Any, args: Any, kwargs: Any) -> Any:
-    return functools.partial(function, *args, **kwargs)
+def _partial(function: Any, args: Any, kwargs: Any, attributes: dict[str, Any]) -> Any:
+    vars(made := functools.partial(function, *args, **kwargs)).update(attributes)
+    return made
+
+
+def _warning(kind: Any, args: Any, attributes: dict[str, Any]) -> Any:
+    vars(made := compiled_base(kind).__new__(kind, *args)).update(attributes)
+    return made
 
 
 def _strict_zip(*iterators: Any) -> Any:
@@ -180,8 +196,8 @@ class Recipes:
             else:
                 yield value
 
-    def operand(self, value: Any, form: Form) -> Any:
-        """Once each proxy in it mirrors an array."""
+    def operand(self, value: Any, form: Form, depth: int = 1) -> Any:
+        """Once each proxy in it mirrors an array. A loop's variables lie at that `depth` in tuples."""
         recorder, objects = self._recorder, self._objects
         if type(value) is SymbolicNumber:
             return operand_of(value)
@@ -194,7 +210,8 @@ class Recipes:
         if type(value) is np.ndarray:  # a constant that NumPy made
             return recorder.build(np.copy, value)
         if recipe := recipe_of(value):
-            operands = [self.operand(part, form) for part in recipe[1:]]
+            inner = Form.RESULT if form is Form.STATE and not depth else form
+            operands = [self.operand(part, inner, max(depth - 1, 0)) for part in recipe[1:]]
             if entry := objects.find(value):  # it refers to itself
                 return entry.operand
             made = recorder.build(

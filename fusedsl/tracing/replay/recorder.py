@@ -61,6 +61,12 @@ class Recorder:
         """Whether it is fast-forwarding."""
         return bool(self._done or self._error)
 
+    def give_away(self, register: Expr) -> Any:
+        """Its value, which this run no longer holds."""
+        value, self.values[register.attr] = self.values[register.attr], None
+        self._facts.assume(register, None)
+        return value
+
     def forget(self) -> None:
         self.values, self._error = [], None
         self._facts.forget_inputs()

@@ -172,3 +172,54 @@ def test_a_steady_loop_is_launched_as_graphs(function, driver, monkeypatch):
         got = f(*ours)
         assert len(replays) == 4 and not driver.calls["cuStreamSynchronize"]
         assert_same(fetched((got, ours)), (function(*theirs), theirs), exact=True)
+
+
+class Batches:
+    """Its own iterator, which starts again at each `iter`."""
+
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        self.at += 1
+        if self.at > 50:
+            raise StopIteration
+        return self.at
+
+
+def reads_its_iterator(x):
+    for at in (batches := Batches()):
+        x = np.sin(x) + batches.at - at / 2
+    return x, batches.at
+
+
+def returns_from_a_block(x):
+    for at in range(80):
+        with np.errstate(all="ignore"):
+            x = x * 0.9
+            for inner in range(2):
+                if at == 60:
+                    return x, at, inner
+
+
+def outlives_its_iterator(x):
+    try:
+        for _ in zip(range(50), range(51), strict=True):
+            x = np.sin(x) + 1
+    except ValueError:
+        return x
+
+
+def looks_back(x):
+    peaks = []
+    for _ in range(50):
+        peaks.append((x := x * 0.9).max())
+    return peaks[-1] - peaks[-2]
+
+
+@pytest.mark.parametrize(
+    "function", [reads_its_iterator, returns_from_a_block, outlives_its_iterator, looks_back]
+)
+def test_loops_that_a_single_turn_does_not_tell_about(function):
+    assert check(function, X).complete == (function is not looks_back)

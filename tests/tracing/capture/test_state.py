@@ -1,9 +1,11 @@
 """Stores, branches, draws and calls of compiled code are replayed: each once, in order, with no body."""
 
+import collections
 import contextlib
 import datetime
 import decimal
 import enum
+import random
 import sys
 import traceback
 import types
@@ -258,3 +260,93 @@ def test_options_are_checked_when_they_are_given():
     for blocklist in ([np.exp], (name for name in ["exp"])):
         plan = fuse(blocklist=blocklist)(lambda x: np.exp(x) + 1).with_options().plan(X)
         assert [segment.ops for segment in plan.fallbacks] == [("exp",)]
+
+
+def test_a_function_of_many_tiny_pieces_runs_plain_until_its_arrays_grow():
+    def halving(x):
+        for _ in range(4):
+            x = x / 2 if x.sum() > 0 else x
+            x = x + 1 if x.max() < 99 else x
+        return x
+
+    f, small, large = fuse(halving), abs(X), np.ones(100_000)
+    for _ in range(20):
+        assert_same(f(small), halving(small))
+    assert "runs plain" in f.last_miss and not f.plan(small).kernels and f.plan(large).kernels
+
+
+def test_a_plan_leaves_files_classes_and_pythons_generators_alone(tmp_path):
+    def f(x, draw, model, path):
+        x = x + draw()
+        type(model).rate += 1
+        path.write_text("gone")
+        return x
+
+    (path := tmp_path / "kept").write_text("kept")
+    rng = random.Random(0)
+    assert not fuse(f).plan(X, rng.random, Model(), path).complete
+    assert (path.read_text(), Model.rate, rng.random()) == ("kept", 2.0, random.Random(0).random())
+
+
+def test_a_file_that_is_dropped_is_closed_at_once(tmp_path):
+    @fuse
+    def f(x, name):
+        open(name, "w").write(str(x.max()))  # noqa: SIM115
+        with open(name) as file:
+            return file.read()
+
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        assert [f(X + n, str(tmp_path / "peak")) for n in range(3)] == [str((X + n).max()) for n in range(3)]
+
+
+class Base:
+    def __sub__(self, other):
+        return "own"
+
+    def __rsub__(self, other):
+        return "reflected"
+
+
+class Derived(Base):
+    pass
+
+
+def through_a_view(x, table):
+    view = types.MappingProxyType(table)
+    table["a"] += 1
+    return x * view["a"]
+
+
+def growing(x, table):
+    for key in table:
+        table[key * 2] = 0
+
+
+def in_a_handler(x, table):
+    try:
+        return table["missing"]
+    except KeyError:
+        return traceback.format_exc().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        through_a_view,
+        growing,
+        in_a_handler,
+        lambda x, table: (Base() - Derived(), "*" * (x > 0).sum(), "%(a)s" % table),  # noqa: UP031
+        lambda x, table: (repr(table), type(table | {}).__name__, table.keys().isdisjoint("z")),
+    ],
+)
+def test_containers_and_operators_keep_pythons_rules(function):
+    def history(each):
+        table, outcomes = collections.OrderedDict(a=1, b=2), []
+        for _ in range(3):
+            try:
+                outcomes.append(each(X, table))
+            except RuntimeError:
+                outcomes.append("changed in the loop")
+        return outcomes, dict(table)
+
+    assert_same(history(fuse(function)), history(function))
