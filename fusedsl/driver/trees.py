@@ -43,7 +43,7 @@ class Tree:
         self.is_self_contained &= effort.is_self_contained
         if self._traces > FREE_TRACES:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
-        is_slow = effort.segments >= MIN_SLOW_SEGMENTS and effort.gain < -effort.plain
+        is_slow = effort.segments >= MIN_SLOW_SEGMENTS and effort.gain < -effort.plain / 2
         if is_slow and self._may_pause and not self.body.surroundings:
             self.pause, self.first_plain_run = (
                 math.inf,

@@ -120,5 +120,5 @@ def test_going_by_way_of_the_host_warns_once_for_each_function():
     for _ in range(2):
         f = fuse(lambda x: np.sort(np.sort(x) * -2) + 1)
         with pytest.warns(fusedsl.FusionWarning, match="sort") as seen:
-            f(fusedsl.to_device(X)), f(fusedsl.to_device(X))
+            f(x := fusedsl.to_device(np.arange(200.0))), f(x)  # a short sort would fuse
         assert len(seen) == 1

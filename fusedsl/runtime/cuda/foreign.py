@@ -28,9 +28,12 @@ def is_device_array(obj: Any) -> bool:
         return False  # It has no one address, so the plain function runs, with JAX's operators.
     if isinstance(obj, type):
         return False
-    # An object whose `__getattr__` answers to any name is no array.
-    is_named = inspect.getattr_static(obj, "__cuda_array_interface__", None) is not None
-    return (is_named and hasattr(obj, "__cuda_array_interface__")) or _offers_cuda_dlpack(obj)
+    return _has_own(obj, "__cuda_array_interface__") or _offers_cuda_dlpack(obj)
+
+
+def _has_own(obj: Any, name: str) -> bool:
+    """An object whose `__getattr__` answers to any name is no array."""
+    return inspect.getattr_static(obj, name, None) is not None and hasattr(obj, name)
 
 
 def as_device_array(obj: Any) -> DeviceArray:
@@ -78,7 +81,7 @@ def _is_jax_array(obj: Any) -> bool:
 
 
 def _offers_cuda_dlpack(obj: Any) -> bool:
-    return hasattr(type(obj), "__dlpack_device__") and obj.__dlpack_device__()[0] in (
+    return _has_own(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in (
         dlpack.CUDA,
         dlpack.CUDA_MANAGED,
     )

@@ -67,11 +67,12 @@ class Indexed(Pulled):
         if type(items) is SymbolicNumber and _has_fixed_steps(symbolic(items)):
             items = peek(items)
         is_subclass = not is_builtin(type(items)) and isinstance(items, SEQUENCES)
-        return gate.call(
+        item = gate.call(
             compiled_base(type(items)).__getitem__ if is_subclass else operator.getitem,
             items,
             self.position - 1,
         )
+        return item if gate.session.is_open else gate.settled(item)
 
     def recipe(self) -> tuple[Any, ...]:
         return _resumed, self.source, self.position

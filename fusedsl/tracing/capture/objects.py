@@ -231,6 +231,8 @@ class Objects:
         if can_be_input(array):
             if is_argument and kind is not MEMORY_MAPS and not session.kinds.get(array.device):
                 session.kinds[array.device] = kind
+            elif array.device != "cpu":  # with no argument there, what it captured decides
+                session.kinds.setdefault(array.device, kind)
             return self._proxy(source, label, is_argument, original=value, origin=operand)
         if type(array) in ARRAY_TYPES:
             recorder.guard(call(can_be_input, source), "is", False, f"{label} has another type")

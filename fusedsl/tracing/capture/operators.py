@@ -51,11 +51,9 @@ def _binary(function: Any, gate: Gate, a: Any, b: Any, /) -> Any:
     if _is_ready(a) and _is_ready(b):
         return compute(plain, gate.as_number(a), gate.as_number(b))
     if plain is operator.mod and type(peek(a)) in (str, bytes):
-        return evaluated(
-            gate,
-            *((_formatted, (a, *b)) if type(b) is tuple and not gate.is_shut(b) else (_substituted, (a, b))),
-            {},
-        )
+        if type(b) is tuple and not gate.is_shut(b):
+            return evaluated(gate, _formatted, (a, *b), {})
+        return evaluated(gate, _substituted, (a, b), {})
     is_simple = [is_stand_in(each) or is_fixed(each) or type(each) in _CONTAINERS for each in (a, b)]
     if plain is operator.mul and type(peek(a)) is str and is_proxy(b) and b._is_scalar:
         return compute(plain, a, gate.as_number(b))

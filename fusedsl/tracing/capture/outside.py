@@ -37,7 +37,7 @@ from fusedsl.tracing.session import Break, Session, untraced
 from fusedsl.tracing.sites import current_site, is_handled, starts_with_block, users_frame
 from fusedsl.tracing.storage import evaluated_view
 
-_KNOW_DEVICES = ("numba", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
+_KNOW_DEVICES = ("numba.cuda", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
 _QUIET = _errstate.get() if not {"raise", "call"} & set(np.geterr().values()) else None
 
 
@@ -185,7 +185,8 @@ class Outside:
         cuts_gradient: bool = False,
     ) -> Any:
         """Hands over real values. A container `only_holds` them: it does not look inside."""
-        session, package = self.session, module_of(self.objects.real(callee)).partition(".")[0]
+        session, module = self.session, module_of(self.objects.real(callee))
+        package = "numba.cuda" if module.startswith("numba.cuda") else module.partition(".")[0]
         if package == "dask" and self.executor.deferrer and not self.recorder.has_effects:
             session.unwind("it uses dask.array itself")
         proxies = [each for each in self.recipes.reached([callee, *args, *kwargs.values()]) if is_proxy(each)]

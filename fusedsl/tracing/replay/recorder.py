@@ -195,6 +195,8 @@ class Recorder:
         return key, self._occurrences[key]
 
     def _present(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        if self._error and not self._done:  # the replay failed to build this
+            self._next_done()
         if self.is_behind:
             raise FusionError("the body did not repeat what it did in an earlier call with the same values")
         return self._facts.peek_all(operands)
