@@ -36,8 +36,12 @@ def test_every_candidate_is_right(case, device):
     (segment,) = fuse(function).plan(*placed(args, device)).segments
     candidates = segment.candidates()
     assert candidates[0] == segment.schedule and len(set(candidates)) == len(candidates) > 1
+    again = (case, device) != (
+        "transpose",
+        "cuda",
+    )  # its vectors must divide the sizes, so others are refused
     for schedule in candidates:
-        plan = check(function, *args, device=device, options={"schedule": {0: schedule}})
+        plan = check(function, *args, device=device, options={"schedule": {0: schedule}}, again=again)
         assert plan.segments[0].schedule == schedule
 
 

@@ -36,7 +36,9 @@ class TransposeKernel:
         kernel.paragraph("Load each input along its own dense axis.")
         arrays = turned.load(self.crossing)
         roots = [store.value for store in body.stores]
-        upright.load(upright.early_loads(ancestors(body, roots, kernel.known)))
+        early = upright.early_loads(ancestors(body, roots, kernel.known))
+        # A gather whose index comes from a crossing input has to wait until that has turned.
+        upright.load([at for at in early if set(ancestors(body, [at])).isdisjoint(self.crossing)])
 
         kernel.paragraph("Turn the tile. A spare slot in each line keeps lanes out of each other's banks.")
         pitch, taken, shared = self.schedule.edge + 1, 0, {}
