@@ -49,8 +49,7 @@ class FusedFunction(Inlined, Generic[P, R]):
             from fusedsl.interop.torch_compile import call_uncompiled
 
             return call_uncompiled(self, args, kwargs)  # type: ignore[no-any-return]
-        result = self._driver.call(args, kwargs)
-        return self._driver.caches.attach(result) if type(result) is autograd.Recorded else result  # type: ignore[no-any-return]
+        return self._driver.call(args, kwargs)  # type: ignore[no-any-return]
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arrays or specs would do. It changes no argument."""

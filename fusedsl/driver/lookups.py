@@ -29,13 +29,14 @@ class Lookup:
         guards: dict[Expr, Any],
         kinds: ResultKinds,
         prepare: Prepare,
+        on_search: Callable[[], None] | None,
     ) -> None:
         self._caches, self._program, self._guards, self._prepare = caches, templates.program, guards, prepare
         self._layouts = {slot: layout_of(inputs[slot]) for slot in self._program.arrays}
         self._on_host = [slot for slot in self._layouts if type(inputs[slot]) is np.ndarray]
         self._on_streams = with_streams_of(kinds, _run) if any(kinds.values()) else None
         self._found: dict[Hashable, Entry] = {}
-        self.latest = NO_ENTRY
+        self.latest, self._on_search = NO_ENTRY, on_search
 
     def write_lookup(self, source: Source, inputs: list[str], miss: str, may_search: str) -> None:
         parts = (
@@ -63,6 +64,8 @@ class Lookup:
         )
 
     def find(self, signatures: Hashable, inputs: Sequence[Any]) -> Entry | None:
+        if self._on_search:
+            self._on_search()
         entry = self._found.get(signatures, NO_ENTRY)
         if entry.signatures is None or not entry.is_steered_by(inputs):
             if any(

@@ -36,7 +36,9 @@ from fusedsl.support.keys import exact_key
 from fusedsl.tracing.bytecode.outlining import Loop
 from fusedsl.tracing.bytecode.rewriter import IS_KNOWN_VERSION
 from fusedsl.tracing.capture.body import RunPlain, body_of, joined, run_body
-from fusedsl.tracing.effort import PLAN_COST, Effort
+from fusedsl.tracing.effort import PLAN_COST, SEARCH_COST, Effort
+from fusedsl.tracing.gradients.autograd import Recorded
+from fusedsl.tracing.replay.steps import Miss
 from fusedsl.tracing.replay.tree import Stop
 from fusedsl.tracing.session import Break, Surroundings, untraced
 
@@ -44,6 +46,7 @@ _log = logging.getLogger("fusedsl")
 _warned_about: set[str] = set()
 
 ALLOWANCE = 150_000_000  # for a function's misses, as `Tree` counts them
+_NO_TRACE, _UNFINISHED = Miss(""), frozenset([Miss, Stop, RunPlain, Recorded])
 _NOT_FUNCTIONS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # Gives the executor to start again with, once this one has met an array that it cannot serve.
@@ -69,10 +72,18 @@ class Driver:
             return self.function(*args, **kwargs)
         caches.calls += 1
         tree.runs += 1
-        outcome = tree.root.follow((*args, *kwargs.values()) if kwargs else args)
+        registers = (*args, *kwargs.values()) if kwargs else args
+        outcome = children[0].run(registers) if (children := tree.root.children) else _NO_TRACE
+        return self._concluded(tree, outcome, args, kwargs) if type(outcome) in _UNFINISHED else outcome
+
+    def _concluded(self, tree: Tree, outcome: Any, args: Any, kwargs: Any) -> Any:
+        if type(outcome) is Miss:  # of the trace that served last
+            outcome = tree.root.follow((*args, *kwargs.values()))
         if type(outcome) is Stop:
             outcome = self.miss(tree, outcome, args, kwargs)
-        return self._run_plain(outcome.reason, args, kwargs) if type(outcome) is RunPlain else outcome
+        if type(outcome) is RunPlain:
+            return self._run_plain(outcome.reason, args, kwargs)
+        return self.caches.attach(outcome) if type(outcome) is Recorded else outcome
 
     def tree_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
         key = (len(args), *kwargs) if kwargs else len(args)
@@ -144,7 +155,7 @@ class KernelExecutor:
         try:
             outcome = run_body(tree.body, stop, tree.history, self)
         finally:
-            tree.note_trace(self.effort, stop.why)
+            tree.note_trace(self.effort, stop.why, is_whole=stop.stretch is tree.root)
         return outcome.trace(tree, stop) if isinstance(outcome, KernelExecutor) else outcome
 
     def successor(self, array: Any) -> KernelExecutor | None:
@@ -218,7 +229,19 @@ class KernelExecutor:
             untraced, self._entry, templates, self.segment_count, self._note_new_shapes
         )
         is_turn = self._tree and self._tree.body.surroundings  # the whole loop is on the libraries' streams
-        return Lookup(self.caches, templates, inputs, guards, {} if is_turn else kinds, prepare)
+        return Lookup(
+            self.caches,
+            templates,
+            inputs,
+            guards,
+            {} if is_turn else kinds,
+            prepare,
+            self._note_search if is_turn else None,
+        )
+
+    def _note_search(self) -> None:
+        assert self._tree
+        self._tree.charge(SEARCH_COST, "its shapes keep changing")
 
     def _note_new_shapes(self) -> None:
         self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")

@@ -37,12 +37,15 @@ class Tree:
     def is_paused_for(self, size: float) -> bool:
         return bool(self.pause) and self.runs >= self.first_plain_run and size <= 4 * self.size
 
-    def note_trace(self, effort: Effort, why: str) -> None:
-        self.effort, self._traces = effort, self._traces + 1
+    def note_trace(self, effort: Effort, why: str, *, is_whole: bool) -> None:
+        """After a fast-forward, the effort is not that of a whole run."""
+        self._traces += 1
+        self.effort = effort if is_whole or not self.effort.ops else self.effort
         self._may_pause &= effort.may_run_plain
         self.is_self_contained &= effort.is_self_contained
         if self._traces > FREE_TRACES:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
+        effort = self.effort
         is_slow = effort.segments >= MIN_SLOW_SEGMENTS and effort.gain < -effort.plain / 2
         if is_slow and self._may_pause and not self.body.surroundings:
             self.pause, self.first_plain_run = (

@@ -82,9 +82,11 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
-    if not cause:
-        session.executor.effort.elements += _elements_touched(
-            session, operation, [result, *(operands[-1:] if function is operator.setitem else operands[:2])]
+    if not cause and (elements := _elements_touched(session, function, result, operands)) > 1:
+        session.executor.effort.array_ops += 1
+        # A library call takes as long with kernels around it.
+        session.executor.effort.elements += (
+            0 if any(n and n.op == "library" for n in operation.results) else elements
         )
     if session.tape:
         session.tape.checkpoint(site)
@@ -93,13 +95,11 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     return result
 
 
-def _elements_touched(session: Session, operation: Operation, arrays: list[Any]) -> int:
-    """A view touches none. Nor does a library call count, for it takes as long with kernels around it."""
-    if (type(arrays[0]) is Proxy and arrays[0]._steps) or any(
-        n and n.op == "library" for n in operation.results
-    ):
+def _elements_touched(session: Session, function: Any, result: Any, operands: list[Any]) -> int:
+    if type(result) is Proxy and result._steps:
         return 0
-    shapes = (array._shape for array in arrays if type(array) is Proxy)
+    used = {operator.getitem: [], operator.setitem: operands[-1:]}.get(function, operands[:2])
+    shapes = (array._shape for array in (result, *used) if type(array) is Proxy)
     return max((math.prod(session.facts.peek_all(shape)) for shape in shapes), default=0)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+SEARCH_COST = 5_000  # to find a plan that is not the latest one
 PLAN_COST = 250_000  # to fit a known program to new shapes
 
 
@@ -14,9 +15,11 @@ PLAN_COST = 250_000  # to fit a known program to new shapes
 class Effort:
     hooks: int = 0
     ops: int = 0
+    array_ops: int = 0  # the others take a view or work on one element, which costs NumPy much less
     elements: int = 0  # that the ops with kernels touch, each by itself
     segments: int = 0
     steps: int = 0  # reads, guards and effects that a replay has
+    breaks: int = 0  # stretches after the first
     loops_gain: int = 0  # of the loops that had runners of their own
     obstacle: str | None = None  # why the run could not be kept
     may_run_plain: bool = False
@@ -24,18 +27,20 @@ class Effort:
     is_self_contained: bool = False  # it is one program, which changes and returns nothing that it captured
 
     def since(self, earlier: Effort) -> Effort:
-        counts = ("hooks", "ops", "elements", "segments", "steps", "loops_gain")
+        counts = ("hooks", "ops", "array_ops", "elements", "segments", "steps", "breaks", "loops_gain")
         return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in counts})
 
     @property
     def plain(self) -> int:
-        return 15 * self.hooks + 450 * self.ops + self.elements // 2
+        return 15 * self.hooks + 100 * self.ops + 450 * self.array_ops + self.elements // 2
 
     @property
     def gain(self) -> int:
         """Of a replay over the undecorated code."""
         return (
-            self.plain + self.loops_gain - (500 + 1200 * self.segments + 50 * self.steps + self.elements // 5)
+            self.plain
+            + self.loops_gain
+            - (500 + 1200 * self.segments + 50 * self.steps + 600 * self.breaks + self.elements // 5)
         )
 
     @property

@@ -33,6 +33,10 @@ from fusedsl.tracing.session import untraced
 from fusedsl.tracing.sites import is_installed
 
 _TAKE_ANY_ATTRIBUTE = (object, ModuleType, SimpleNamespace, FunctionType, threading.local, list, *MAPPINGS)
+_READ_ONLY: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+}
 _FIELD = type(collections.namedtuple("Named", "field").field)  # type: ignore[attr-defined]
 
 
@@ -140,6 +144,8 @@ def _looked_up(gate: Gate, owner: Any, name: str, /) -> Any:
         return getattr(owner, name)
     if entry is None:
         return _of_own(gate, owner, name)
+    if entry.operand is owner and name in _READ_ONLY.get(kind, ()):
+        return gate.objects.admit_constant(getattr(owner, name), f"{entry.label}.{name}")
     is_computed = kind is ModuleType and name not in vars(owner) and "__getattr__" in vars(owner)
     if is_computed and not is_installed(vars(owner).get("__file__")):  # a library only imports there
         return gate.call_externally(getattr, (owner, name), {})

@@ -158,6 +158,7 @@ class Gate(Outside):
         """So far."""
         effort, session = self.executor.effort, self.session
         effort.hooks, effort.ops, effort.steps = self.hook_count, session.op_count, self.recorder.step_count()
+        effort.breaks = self.recorder.break_count()
         effort.obstacle, effort.may_run_plain = self.recorder.obstacle, self.may_run_plain()
         return effort
 
@@ -193,7 +194,9 @@ class Gate(Outside):
         kind: Any = type(value)
         is_exact = most == math.inf or kind in (*SEQUENCES, dict)  # of others, a copy may act otherwise
         if self.is_shut(value) and is_exact and not self.is_longer(value, most):
-            if kind in (*SEQUENCES, *SETS):
+            if kind is dict and not self.call(operator.truth, value):
+                value = {}
+            elif kind in (*SEQUENCES, *SETS):
                 items = self.call(ops.iterator, value)
                 value = kind(items if kind in SEQUENCES else (self.call(ops.as_key, item) for item in items))
             elif kind in MAPPINGS:

@@ -28,6 +28,7 @@ from fusedsl.tracing.capture.values import (
     BOUND_C_METHODS,
     MAX_ITEMS,
     is_constant,
+    is_fixed,
     is_known_by_name,
     is_plain_tuple,
     is_value,
@@ -119,6 +120,16 @@ class Objects:
             recorder.guard(variable, "is" if is_same else "is not", other, why)
         elif variable is not other:
             recorder.guard(call(operator.is_, variable, other), "is", is_same, why)
+
+    def admit_constant(self, value: Any, label: str) -> Any:
+        """For a part of a constant that can never be swapped for another."""
+        if is_fixed(value):
+            return value
+        if type(value) is tuple and len(value) <= MAX_ITEMS:
+            return tuple(self.admit_constant(item, f"{label}[{at}]") for at, item in enumerate(value))
+        if type(value) in (dict, FunctionType, ModuleType) or isinstance(value, type):
+            return self.constant(value, label).seen
+        return self.admit(self._recorder.read(operator.getitem, (value,), 0), label)
 
     def guard_distinct(self) -> None:
         """Before an effect. A fast-forward past it must find no two of these objects to be one."""

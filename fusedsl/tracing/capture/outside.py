@@ -38,13 +38,12 @@ from fusedsl.tracing.sites import current_site, is_handled, starts_with_block, u
 from fusedsl.tracing.storage import evaluated_view
 
 _KNOW_DEVICES = ("numba.cuda", "cuda", "cupy", "cupyx", "torch", "triton", "jax", "jaxlib", "fusedsl", "dask")
+_get_errstate = _errstate.get
 _QUIET = _errstate.get() if not {"raise", "call"} & set(np.geterr().values()) else None
 
 
 def _loud_errors() -> str:
     """The kinds of floating-point error for which the caller wants an exception or a callback."""
-    if _errstate.get() is _QUIET:
-        return ""
     return " ".join(kind for kind, action in np.geterr().items() if action in ("raise", "call"))
 
 
@@ -72,7 +71,13 @@ class Outside:
         )
 
     def reports_float_errors(self) -> bool:
-        loud = dict.fromkeys(self.session.observed(_loud_errors, "np.errstate").split(), "raise")
+        is_quiet = self.recorder.value(state := self.recorder.read(_get_errstate)) is _QUIET  # the quick test
+        self.recorder.guard(state, "is" if is_quiet else "is not", _QUIET, "np.errstate changed")
+        loud = (
+            {}
+            if is_quiet
+            else dict.fromkeys(self.session.observed(_loud_errors, "np.errstate").split(), "raise")
+        )
         return any(action in ("raise", "call") for action in (loud | self._settings()).values())
 
     # The order of effects

@@ -88,6 +88,9 @@ class Recorder:
                 self._facts.assume(given(at), self.values[at])
             self._arrays = [at for at in self._arrays if given(at) in needed]
 
+    def break_count(self) -> int:
+        return len(self._path) - 1
+
     def step_count(self) -> int:
         return sum(len(stretch.checks) + len(stretch.effects) for stretch in self._path)
 

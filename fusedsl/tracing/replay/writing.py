@@ -15,6 +15,8 @@ from fusedsl.graph.symbolic import Expr, given, pack
 from fusedsl.runtime.arrays import is_writeable, layout_of
 from fusedsl.tracing.replay.steps import Effect, Explanation, Guard, Launch, Miss, Read, Registers
 
+_MAX_UNPACKED = 8
+
 
 def registers_in(variables: dict[str, Any], first: int) -> Registers:
     values: list[Any] = []
@@ -32,11 +34,17 @@ class StretchWriter:
 
     def function(self) -> Callable[[Registers], Any]:
         stretch, source = self._stretch, self._source
+        if 0 < stretch.first_register <= _MAX_UNPACKED:
+            for at in range(stretch.first_register):
+                source.bind(given(at), f"v{at}")
+            source.line(f"{tuple_of(f'v{at}' for at in range(stretch.first_register))} = given")
         self._steps("given")
         if stretch.result:
             source.line(f"return {source.number(stretch.result[0])}")
         else:
-            source.line(f"return {source.hold(stretch.follow)}(given + {tuple_of(self._made)})")
+            me = source.hold(stretch)
+            source.line(f"outcome = {me}.children[0].run(given := given + {tuple_of(self._made)})")
+            source.line(f"return {me}.follow(given) if type(outcome) is {source.hold(Miss)} else outcome")
         return source.build()
 
     def _steps(self, registers: str) -> None:
@@ -78,9 +86,10 @@ class StretchWriter:
     def _guard(self, guard: Guard) -> None:
         source = self._source
         expected = (source.refer if guard.test == "==" else source.hold)(guard.expected)
-        source.line(
-            f"if not {source.number(guard.operand)} {guard.test} {expected}: return {self._miss(guard.why)}"
-        )
+        operand = guard.operand
+        is_type = operand.op is type
+        value = f"type({source.number(operand.args[0])})" if is_type else source.number(operand)
+        source.line(f"if not {value} {guard.test} {expected}: return {self._miss(guard.why)}")
 
     def _lookup(self, launch: Launch) -> None:
         def explain(registers: Registers) -> str:
@@ -169,6 +178,8 @@ class TurnsWriter(StretchWriter):
 def _inlined(function: Any, operands: Sequence[Any], names: list[str]) -> str | None:
     if function is getattr and len(operands) == 2 and _is_plain_name(operands[1]):
         return f"{names[0]}.{operands[1]}"
+    if function is bool:
+        return f"not not {names[0]}"
     if function is operator.getitem:
         return f"{names[0]}[{names[1]}]"
     return tuple_of(names) if function is pack else None
