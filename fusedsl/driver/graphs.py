@@ -21,6 +21,7 @@ from fusedsl.tracing.replay.tree import Stretch
 TURNS_IN_A_GRAPH = 24  # after which 2, 3 or 4 arrays that take turns are back in their places
 PLAIN_TURNS = 4  # before the graph, for the loop to own its arrays, and after it, for its numbers
 MIN_TURNS = 4 * TURNS_IN_A_GRAPH
+ANY_COUNTER = 1 << 70  # known by its identity wherever a turn hands it on
 State = tuple[Any, ...]
 
 
@@ -50,7 +51,7 @@ def numbers_in(state: State) -> list[int]:
 
 def launch_most(
     device: str,
-    turn: Callable[[State], State | None],
+    turn: Callable[[int, State], State | None],
     state: State,
     first_values: State,
     items: Iterator[int],
@@ -69,12 +70,14 @@ def launch_most(
     def work() -> None:
         nonlocal is_closed
         last: Any = state
-        for _ in range(TURNS_IN_A_GRAPH):
-            if (last := turn(last)) is None:
+        for done in range(1, TURNS_IN_A_GRAPH + 1):
+            if (last := turn(ANY_COUNTER, last)) is None:
                 return
+            if done == PLAIN_TURNS:
+                counters = [at for at in numbers_in(last) if last[at] is ANY_COUNTER]
+        if any(last[at] is not state[at] and at not in counters for at in numbers_in(state)):
+            return  # numbers that take turns, and that the last plain turns would not put right
         pairs = [(_array(old), _array(new)) for old, new in zip(state, last, strict=True)]
-        if any(a is None and old is not new for (a, _), old, new in zip(pairs, state, last, strict=True)):
-            return  # numbers that take turns
         moved: list[Any] = [(old, new) for old, new in pairs if old is not new]
         taken = [*callers, *(old.owner for old, new in pairs if old is new and old is not None)]
         for old, new in moved:  # each is copied back, to memory that nothing else sees

@@ -180,8 +180,8 @@ class LoopRunner(Service):
         if not tree.root.children or not (gpu := graphs.gpu_for(traced := tree.root.children[0], numbers)):
             return
 
-        def turn(state: Any) -> Any:
-            outcome = traced.run((*head, 0, *state, *values[len(state) :]))
+        def turn(counter: int, state: Any) -> Any:
+            outcome = traced.run((*head, counter, *state, *values[len(state) :]))
             return outcome[1] if type(outcome) is tuple and outcome[0] == AGAIN else None
 
         tree.runs += graphs.launch_most(gpu, turn, state, values, items, self._copy)
