@@ -1,6 +1,8 @@
 """What every test gets: a kernel cache and a tuning store of its own, and the devices to run on."""
 
 import os
+import signal
+import threading
 from functools import cache
 
 import pytest
@@ -47,3 +49,11 @@ def tuning_folder(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses it. A process that a shell starts in the background would otherwise ignore the signal."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)

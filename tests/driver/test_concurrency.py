@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -250,13 +249,6 @@ def test_ctrl_c_while_an_entry_is_written_leaves_it_whole_or_absent(monkeypatch,
             places_to_interrupt(fetch, is_wanted, place)
         fetch()
         assert [path.suffix for path in (tmp_path / str(at)).iterdir()] == [".kernel"]
-
-
-@pytest.fixture
-def ctrl_c():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.parametrize("stage", ["_user_call", "plan_program", "_run_passes"])

@@ -1,11 +1,16 @@
 """Gradients through branches, loops, effects and Python's numbers, and errors where one would be lost."""
 
+import collections
+import logging
 import math
 import pickle
+import random
 import re
+import struct
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.linalg
 import scipy.ndimage
 from numpy.testing import assert_allclose, assert_array_equal
@@ -148,6 +153,33 @@ def into_a_real_array(x):
     return np.frombuffer(held.base).sum()
 
 
+class Decay:
+    def slope(self, y, t):
+        return -self.rate * y
+
+
+DECAY, WEIGHTS, TERMS = Decay(), np.zeros(6), [0.0, 1.0]
+
+
+def by_way_of_an_attribute(x):
+    DECAY.rate = x[0] ** 2
+    return scipy.integrate.odeint(DECAY.slope, 1.0, [0, 1])[1, 0]
+
+
+def weighted(t):
+    return WEIGHTS[1] * t
+
+
+def by_way_of_a_global_array(x):
+    WEIGHTS[:] = x
+    return scipy.integrate.quad(weighted, 0, 1)[0]
+
+
+def by_way_of_a_list(x):
+    TERMS[0] = x.sum()
+    return math.fsum(TERMS)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -161,7 +193,12 @@ def into_a_real_array(x):
         lambda x: np.vectorize(math.gamma)(x * x).sum(),
         lambda x: (x.view(np.int64) | 1).view(float).sum(),
         lambda x: np.random.default_rng(0).normal(x, 1).sum(),
+        lambda x: random.Random(0).gauss(x[0], 1),
+        lambda x: struct.unpack("d", struct.pack("d", x[0]))[0],
         into_a_real_array,
+        by_way_of_an_attribute,
+        by_way_of_a_global_array,
+        by_way_of_a_list,
     ],
 )
 def test_a_gradient_that_cannot_be_followed_is_an_error_that_names_the_line(x, function):
@@ -169,6 +206,33 @@ def test_a_gradient_that_cannot_be_followed_is_an_error_that_names_the_line(x, f
         grad(function)(x)
     lines = {line for *_, line in function.__code__.co_lines()}
     assert int(re.search(r"test_python.py:(\d+)", str(caught.value))[1]) in lines
+
+
+@pytest.mark.parametrize(
+    "read", [sum, max, np.sum, lambda items: np.array(items)[3], lambda items: [*items][3]]
+)
+def test_a_gradient_is_followed_through_a_long_list_of_the_callers(x, read):
+    items = [0.0] * 100
+
+    def f(x):
+        items[3] = (x * x).sum()
+        return read(items)
+
+    gradient = grad(f)
+    for _ in range(2):
+        assert_allclose(gradient(x), 2 * x)
+
+
+def test_a_differentiated_value_may_be_kept_and_logged(x):
+    recent, model = collections.deque(), Decay()
+
+    def f(x):
+        model.loss = (x * x).sum()
+        recent.append(model.loss)
+        logging.getLogger(__name__).debug("%s", model.loss)
+        return recent.popleft() * scipy.integrate.quad(math.exp, 0, 1)[0]
+
+    assert_allclose(grad(f)(x), 2 * x * (math.e - 1))
 
 
 def test_compiled_code_may_have_what_is_not_differentiated(x):

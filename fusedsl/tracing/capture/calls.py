@@ -109,7 +109,10 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
     if is_draw and gate.session.default_device != "cpu":
         gate.executor.note_host_draw(current_site().location)
     is_isolated = _is_isolated(gate, module, args, kwargs)
-    return partial(gate.call_externally, callee, args, kwargs, is_isolated=is_isolated)
+    is_message = module.partition(".")[0] == "logging"  # no value comes back from one
+    return partial(
+        gate.call_externally, callee, args, kwargs, is_isolated=is_isolated, cuts_gradient=is_message
+    )
 
 
 def _is_name(value: Any) -> bool:

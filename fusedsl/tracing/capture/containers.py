@@ -275,7 +275,8 @@ def _as_mapping(gate: Gate, mapping: Any, /) -> Any:
         list,
         set,
         *MAPPINGS,
-    )
+    ),
+    *_methods("pop popleft appendleft clear", collections.deque),
 )
 def _rearrange(method: Any, gate: Gate, container: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ == "copy" and type(container) in (list, dict) and not is_long(gate, container):

@@ -216,7 +216,11 @@ class Gate(Outside):
     def is_longer(self, value: Any, most: float) -> bool:
         """Of an outside container. This is no guard, so either answer must be right for any length."""
         is_sized = type(value) in (*SEQUENCES, *SETS, *MAPPINGS) and self.is_shut(value)
-        return is_sized and self.recorder.choose(lambda: len(self.objects.real(value)) > most)
+        is_long = is_sized and self.recorder.choose(lambda: len(self.objects.real(value)) > most)
+        if is_long and self.session.tape:  # a gradient can be followed only item by item
+            self.commit()
+            return not self.session.tape.holders.are_reached_from([value])
+        return is_long
 
     def is_shut(self, value: Any) -> bool:
         """Whether it is an outside object whose contents the body must read through the gate."""
@@ -277,6 +281,10 @@ class Gate(Outside):
             return value if number is value else compute(np.asarray(peek(number)).dtype.type, number)
         if self.is_shut(value) and (entry := self.objects.find(value)):
             self.journal.before_reading_all(entry, values=True)
+            if self.recorder.choose(lambda: _is_table(self.objects.real(value))):
+                self.commit()  # for stores to its rows
+            if self.session.tape.holders.are_reached_from([value]):
+                return self.as_operand(self.opened(value), dtype)
             if self.recorder.choose(lambda: _holds_many_numbers(self.objects.real(value))):
                 converted = self.recorder.read(np.array, entry.operand, dtype, is_new=True)
                 return array if is_proxy(array := self.objects.admit(converted, entry.label)) else value
@@ -321,6 +329,10 @@ def _holds_many_numbers(items: Any) -> bool:
     while type(items) in SEQUENCES and items:
         count, items = count * len(items), items[0]
     return count > MAX_ITEMS and is_number(items)
+
+
+def _is_table(items: Any) -> bool:
+    return _holds_many_numbers(items) and type(items[0]) in SEQUENCES
 
 
 def _holds_many_host_arrays(items: Any) -> bool:

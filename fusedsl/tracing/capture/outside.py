@@ -168,6 +168,7 @@ class Outside:
         for function, target, args in self.journal.taken(
             lambda store: keeps_effects or self._copies.takes_stores(store.target.seen)
         ):
+            session.tape.note_store(target.seen, self.recipes.reached(args))
             operands = [self.delivered(operand_of(arg)) for arg in args]
             recorder.effect(function, target.operand, *operands)
 
@@ -197,7 +198,7 @@ class Outside:
         proxies = [each for each in self.recipes.reached([callee, *args, *kwargs.values()]) if is_proxy(each)]
         event, name = None, getattr(callee, "__name__", None) if not self.objects.find(callee) else None
         if proxies and not only_holds:
-            for proxy in () if cuts_gradient or is_isolated else proxies:
+            for proxy in () if cuts_gradient else proxies:
                 session.tape.release(proxy)
             device = (
                 max(proxy.device for proxy in proxies if not is_untraced(proxy))
@@ -213,7 +214,11 @@ class Outside:
         has_tensors = any(kind_of(each) for each in args)
         form = Form.RESULT if only_holds or has_tensors or package in _KNOW_DEVICES else Form.BARE
         is_isolated = is_isolated and (only_holds or not (proxies or session.has_pending_effects))
+        if only_holds:
+            session.tape.note_store(args[0], proxies)
         self.settle([callee, *args, *kwargs.values()], event, is_isolated=is_isolated)
+        if not (only_holds or cuts_gradient):
+            session.tape.release_objects([callee, *args, *kwargs.values()])
         return self._called(
             callee, args, kwargs, form, wrap, library, frame, f"the result of {name or 'a call'}"
         )
@@ -221,6 +226,7 @@ class Outside:
     def call_library(self, function: Any, args: Any, kwargs: Any, event: Break, *, is_pure: bool) -> Any:
         """One of NumPy's functions, for which there is no rule."""
         self.settle([*args, *kwargs.values()], event)
+        self.session.tape.release_objects([*args, *kwargs.values()])
         wrap: Any = None
         if deferrer := self.executor.deferrer:
             wrap = functools.partial(_by_deferrer, deferrer, is_pure)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ from fusedsl.errors import FusionError
 from fusedsl.graph.dtypes import DType, is_inexact
 from fusedsl.graph.node import Meaning, Node, Operation
 from fusedsl.graph.terms import Term
+from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.kinds import kind_of, records_gradients
 from fusedsl.tracing.arrays import fresh
 from fusedsl.tracing.gradients import autograd, ufuncs, unfused
 from fusedsl.tracing.gradients.checkpoints import Pacer
+from fusedsl.tracing.gradients.holders import Holders
 from fusedsl.tracing.gradients.levels import Level
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.proxy import Proxy, is_proxy
@@ -38,6 +40,7 @@ class Tape:
             records_gradients, "PyTorch's grad mode"
         )
         self._pacer, self._ends_stretch = Pacer(), False
+        self.holders = Holders()
         # A matrix that each turn of a loop reads is copied only once.
         self._copies: weakref.WeakKeyDictionary[Storage, Proxy] = weakref.WeakKeyDictionary()
 
@@ -53,6 +56,7 @@ class Tape:
             self.levels.remove(level)
             self._copies.clear()
             self._pacer = Pacer()
+            self.holders = self.holders if self.levels else Holders()
 
     def varies(self, value: Any) -> bool:
         """Whether it is an array through which a gradient may flow."""
@@ -162,6 +166,8 @@ class Tape:
         """A write that autograd does not see leaves an array's history as it was."""
         if self._autograd and not self._is_paused(self._autograd):
             self._autograd.rewritten.add(storage)
+        if type(storage.original) in ARRAY_TYPES and any(level.varies(new) for level in self.levels):
+            self.holders.add(storage.original)
         old = storage.node
         return (
             self._session.graph.alias(new, Meaning("copy", (old,))) if old and self._is_hidden(old) else new
@@ -170,10 +176,16 @@ class Tape:
     def release(self, array: Any, use: str = "goes to code that cannot be traced") -> None:
         """Raises if the array must not leave the trace."""
         if self.varies(array):
-            raise FusionError(
-                f"a value that is being differentiated {use} at {own_location()}, so its gradient "
-                "would be lost. Compute with NumPy's functions there, or return the value with has_aux=True"
-            )
+            raise _lost(use)
+
+    def note_store(self, holder: Any, values: Iterable[Any]) -> None:
+        if self.levels and any(map(self.varies, values)):
+            self.holders.add(holder)
+
+    def release_objects(self, values: Iterable[Any]) -> None:
+        """Raises if untraced code could find a differentiated value by way of these."""
+        if self.holders.are_reached_from(values):
+            raise _lost("is held by an object that goes to code that cannot be traced")
 
     def substitute(self, function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         """NumPy's way to do what a function of Python numbers does, where a gradient has to follow."""
@@ -208,3 +220,10 @@ class Tape:
         recorded = self._autograd.concluded(result, tuple(stored), self.keeper)
         self.levels.clear()
         return recorded
+
+
+def _lost(use: str) -> FusionError:
+    return FusionError(
+        f"a value that is being differentiated {use} at {own_location()}, so its gradient "
+        "would be lost. Compute with NumPy's functions there, or return the value with has_aux=True"
+    )

@@ -41,7 +41,11 @@ class Stretch:
         return 1 + sum(child.size() for child in self.children)
 
     def lineage(self) -> list[Stretch]:
-        return [*self.parent.lineage(), self] if self.parent else []
+        path, stretch = [], self
+        while stretch.parent:  # a path may be longer than Python's stack
+            path.append(stretch)
+            stretch = stretch.parent
+        return path[::-1]
 
     def follow(self, registers: Registers) -> Any:
         """Goes on with the child whose checks hold. The result is the call's, or a `Stop`."""

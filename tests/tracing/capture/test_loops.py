@@ -1,6 +1,5 @@
 """Long loops are traced by the turn."""
 
-import _thread
 import threading
 import tracemalloc
 
@@ -126,10 +125,10 @@ def test_where_kernels_cannot_pay_the_loop_runs_plain(why):
     assert why in plan.loops[0].why_plain and why in repr(plan) and f.cache_info().currsize < 40
 
 
-def test_ctrl_c_stops_an_endless_loop():
+def test_ctrl_c_stops_an_endless_loop(ctrl_c):
     f = fuse(smoothed)
     f(X, 20)
-    timer = threading.Timer(0.2, _thread.interrupt_main)
+    timer = threading.Timer(0.2, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         timer.start(), f(X, 10**12)
     assert_same(f(X, 30), smoothed(X, 30), exact=True)

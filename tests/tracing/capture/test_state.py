@@ -350,3 +350,16 @@ def test_containers_and_operators_keep_pythons_rules(function):
         return outcomes, dict(table)
 
     assert_same(history(fuse(function)), history(function))
+
+
+@pytest.mark.parametrize("rows", [3, 40, 100])
+def test_numpy_sees_a_store_to_a_row_of_a_table(rows):
+    def f(x, table):
+        table[1][2] += 1
+        table[2].append(table[2].pop() + 1)
+        return x + np.array(table)[1:3].sum()
+
+    fused, (ours, theirs) = fuse(f), ([[0.0] * 20 for _ in range(rows)] for _ in range(2))
+    for _ in range(3):
+        assert_same(fused(X, ours), f(X, theirs), exact=True)
+    assert ours == theirs
