@@ -18,7 +18,7 @@ from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
 from fusedsl.tracing.capture.body import Body, RunPlain
 from fusedsl.tracing.capture.polyfills import TURNS_IN_A_BLOCK, several_turns
 from fusedsl.tracing.capture.values import Service
-from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.effort import PLAIN_LOOP_COST, Effort
 from fusedsl.tracing.gradients.autograd import Recorded
 from fusedsl.tracing.replay.steps import Effect, Launch, Read
 from fusedsl.tracing.replay.tree import MAX_CHILDREN, Stop, Stretch
@@ -111,7 +111,7 @@ class LoopRunner(Service):
                 self._launch_as_graph(tree, head, stack[0], state, values)
         if not (exit_taken or tree.pause):
             exit_taken, state = self._turns(tree, head, items, state, fixed)
-        self.gain = (tree.runs - runs) * max(tree.effort.gain, 0)
+        self.gain = (tree.runs - runs) * max(tree.effort.gain, 0) or -PLAIN_LOOP_COST
         self.why_plain = tree.why_plain if tree.pause else None
         if exit_taken or not tree.pause:
             return exit_taken, state
