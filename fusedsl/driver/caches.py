@@ -8,6 +8,7 @@ import threading
 from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from fusedsl.codegen.cpu.support.layouts import NO_LAYOUTS
 from fusedsl.driver.options import Options
 from fusedsl.driver.runner import Runner
 from fusedsl.driver.templates import Templates
@@ -55,6 +56,7 @@ class Entry:
         self, key: tuple[Any, ...], steering: Sequence[tuple[int, Hashable]], segment_count: int
     ) -> None:
         self.key, self.signatures, self.steering, self.segment_count = key, key[-1], steering, segment_count
+        self.layouts = NO_LAYOUTS  # its signatures again, for a quick test, if all its arrays are ndarrays
         self.used = 0
         self.slots_read: Container[int] = ()
         self.only_gpu: str | None = None
@@ -101,7 +103,7 @@ class Caches:
                 self._evict(min(self._all, key=_last_use))
 
     def _evict(self, entry: Entry) -> None:
-        entry.signatures = None
+        entry.signatures, entry.layouts = None, NO_LAYOUTS
         if rest := tuple(each for each in self.entries.get(entry.key, ()) if each is not entry):
             self.entries[entry.key] = rest
         else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.codegen.cpu.support.layouts import packed_layouts
 from fusedsl.driver.caches import NO_ENTRY, Caches, Entry, signatures_of
 from fusedsl.driver.templates import Templates
 from fusedsl.graph.facts import Facts
@@ -34,6 +35,7 @@ class Lookup:
         self._caches, self._program, self._guards, self._prepare = caches, templates.program, guards, prepare
         self._layouts = {slot: layout_of(inputs[slot]) for slot in self._program.arrays}
         self._on_host = [slot for slot in self._layouts if type(inputs[slot]) is np.ndarray]
+        self._is_all_on_host = 0 < len(self._on_host) == len(self._layouts)
         self._on_streams = with_streams_of(kinds, _run) if any(kinds.values()) else None
         self._found: dict[Hashable, Entry] = {}
         self.latest, self._on_search = NO_ENTRY, on_search
@@ -46,12 +48,17 @@ class Lookup:
             for at in self._layouts
         )
         me = source.hold(self)
-        source.line(f"entry, signatures = {me}.latest, {tuple_of(parts)}")
-        with source.block(
-            "if entry.signatures != signatures or (entry.steering and not entry.is_steered_by(inputs)):"
-        ):
+        signatures = tuple_of(parts)
+        test = f"entry.signatures != {signatures}"
+        if self._is_all_on_host:
+            from fusedsl.runtime.cpu.native import runtime  # `import fusedsl` must not load LLVM
+
+            arrays = ", ".join(inputs[at] for at in self._layouts)
+            test = f"not {source.hold(runtime().have_layouts)}(entry.layouts, {arrays}) and {test}"
+        source.line(f"entry = {me}.latest")
+        with source.block(f"if {test} or (entry.steering and not entry.is_steered_by(inputs)):"):
             source.line(
-                f"if not {may_search} or (entry := {me}.find(signatures, inputs)) is None: return {miss}"
+                f"if not {may_search} or (entry := {me}.find({signatures}, inputs)) is None: return {miss}"
             )
         source.line(f"entry.used = {source.hold(self._caches)}.calls")
 
@@ -75,6 +82,8 @@ class Lookup:
             if len(self._found) > self._caches.size:
                 self._found = {key: each for key, each in self._found.items() if each.signatures is not None}
             entry = self._found[signatures_of(self._program, inputs)] = self._prepare(inputs)
+            if self._is_all_on_host:
+                entry.layouts = packed_layouts(entry.key[-1])
         self.latest = entry
         return entry
 

@@ -47,6 +47,7 @@ class NativeRuntime:
         object_code = compiler.cached(text, build, bytes, CompileCounts())
         self._code = compiler.load(object_code, imports)
         self._method = self._code.address("method")
+        self.have_layouts = _new_builtin(self._code.address("layouts_method"), None, None)
 
         capsule = _new_capsule(self._code.address("handler"), _HANDLER_NAME, None)
         self._objects = {

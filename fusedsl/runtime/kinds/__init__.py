@@ -47,10 +47,9 @@ def kind_in(package: str) -> Kind | None:
     return CUPY if package in ("cupy", "cupyx") else None
 
 
-def records_gradients() -> bool:
-    """Whether PyTorch's autograd does, at this moment."""
-    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
-    return bool(is_enabled and is_enabled())
+def grad_mode_reader() -> Callable[[], bool] | None:
+    """The function that tells whether PyTorch's autograd is recording, if PyTorch has been imported."""
+    return getattr(sys.modules.get("torch"), "is_grad_enabled", None)
 
 
 def result_kinds(arguments: Iterable[tuple[Any, Any]]) -> ResultKinds:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from fusedsl.graph.dtypes import DType, is_inexact
 from fusedsl.graph.node import Meaning, Node, Operation
 from fusedsl.graph.terms import Term
 from fusedsl.runtime.arrays import ARRAY_TYPES
-from fusedsl.runtime.kinds import kind_of, records_gradients
+from fusedsl.runtime.kinds import grad_mode_reader, kind_of
 from fusedsl.tracing.arrays import fresh
 from fusedsl.tracing.gradients import autograd, ufuncs, unfused
 from fusedsl.tracing.gradients.checkpoints import Pacer
@@ -36,9 +35,7 @@ class Tape:
         self._session = session
         self.levels: list[Level] = []  # the outermost first
         self._autograd: autograd.AutogradLevel | None = None
-        self._serves_autograd = "torch" in sys.modules and session.observed(
-            records_gradients, "PyTorch's grad mode"
-        )
+        self._serves_autograd = self._is_grad_mode_on()
         self._pacer, self._ends_stretch = Pacer(), False
         self.holders = Holders()
         # A matrix that each turn of a loop reads is copied only once.
@@ -78,9 +75,10 @@ class Tape:
 
     def _is_paused(self, level: Level) -> bool:
         """Whether the body has turned this gradient off, with `torch.no_grad`."""
-        return level is self._autograd and not self._session.observed(
-            records_gradients, "PyTorch's grad mode"
-        )
+        return level is self._autograd and not self._is_grad_mode_on()
+
+    def _is_grad_mode_on(self) -> bool:
+        return bool((reader := grad_mode_reader()) and self._session.observed(reader, "PyTorch's grad mode"))
 
     def _is_hidden(self, node: Node | None) -> bool:
         """Whether it varies, but only for a gradient that is turned off."""

@@ -5,7 +5,8 @@ and the other items keep alive what that points to.
 """
 
 from fusedsl.codegen.cpu.support.blocks import blocks_ir
-from fusedsl.codegen.cpu.support.idioms import Struct, if_null
+from fusedsl.codegen.cpu.support.idioms import NDARRAY, Struct, if_null
+from fusedsl.codegen.cpu.support.layouts import LAYOUTS_IR
 from fusedsl.codegen.cpu.support.record import SCRATCH_ALIGNMENT, Header, ScalarKind
 from fusedsl.codegen.cpu.support.team import team_ir
 
@@ -20,13 +21,12 @@ _ARRAY_TYPE, _NEW_FROM_DESCR, _MULTIPLY_LIST, _SET_HANDLER = 2, 94, 158, 304
 _HEADER = Struct(*(f"i64 {field}" for field in Header._fields))
 _PHASE = Struct("ptr function", "i64 tasks", "i64 parallel")
 _RESULT = Struct("ptr dtype", "i64 bytes", "i64 zeroed", "i64 rank")
-_ARRAY = Struct(f"[{object.__basicsize__} x i8] head", "ptr data", "i32 rank", "ptr shape")  # PyArrayObject
 
 
 def runtime_ir(triple: str, max_threads: int) -> str:
     """The entry with all that it calls. Python fills in the globals that start as null."""
     own = _DECLARATIONS + _LAUNCH + _ARGUMENTS + _RESULTS + _RUN
-    return own + team_ir(triple, max_threads) + blocks_ir(triple)
+    return own + LAYOUTS_IR + team_ir(triple, max_threads) + blocks_ir(triple)
 
 
 def _read_numpy_api(name: str, index: int) -> str:
@@ -138,7 +138,7 @@ check:
 store:
   %array_at = getelementptr ptr, ptr %arrays, i64 %index
   %array = load ptr, ptr %array_at
-  {_ARRAY.load("%array", "data", "rank", "shape")}
+  {NDARRAY.load("%array", "data", "rank", "shape")}
   %slot = getelementptr ptr, ptr %slots, i64 %index
   store ptr %data, ptr %slot
   %elements = call i64 %multiply_list(ptr %shape, i32 %rank)
@@ -216,7 +216,7 @@ keep:
   call i32 @PyTuple_SetItem(ptr %tuple, i64 %index, ptr %array)
   %array_at = getelementptr ptr, ptr %arrays, i64 %index
   store ptr %array, ptr %array_at
-  {_ARRAY.load("%array", "data")}
+  {NDARRAY.load("%array", "data")}
   %cleared = mul i64 %bytes, %zeroed
   call void @llvm.memset.p0.i64(ptr %data, i8 0, i64 %cleared, i1 false)
   %next = add i64 %index, 1

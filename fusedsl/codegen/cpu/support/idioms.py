@@ -25,5 +25,9 @@ class Struct:
         )
 
 
+_OBJECT_HEAD = f"[{object.__basicsize__} x i8] head"
+NDARRAY = Struct(_OBJECT_HEAD, "ptr data", "i32 rank", "ptr shape", "ptr strides", "ptr base", "ptr dtype")
+
+
 def if_null(name: str, then: str, otherwise: str) -> str:
     return f"%no_{name} = icmp eq ptr %{name}, null\n  br i1 %no_{name}, label %{then}, label %{otherwise}"
