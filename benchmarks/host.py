@@ -6,6 +6,7 @@ python benchmarks/host.py [--device cuda]
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -53,7 +54,7 @@ def new_shapes(place: Callable[[Any], Any]) -> str:
         def noting_compile(*args: Any) -> Any:
             run = compile_plan(*args)
             return lambda inputs: (
-                launched.append(time.perf_counter()) or (run(inputs) if runs_kernels else [None])
+                launched.append(time.perf_counter()) or (run(inputs) if runs_kernels else inputs[:1])
             )
 
         costs = []
@@ -95,14 +96,17 @@ def warm_start(device: str, folder: str) -> str:
 
 def long_graphs(device: str) -> str:
     def chain(x: Any, ops: int) -> Any:
-        for _ in range(ops // 8):
-            y = np.tanh(x * 0.5 + 1)
-            x = x + (y - y.mean(-1, keepdims=True)) * y * 0.1
-        return x
+        """It recurses, for a loop would be traced only once."""
+        if ops > 8:
+            half = ops // 16 * 8
+            return chain(chain(x, half), ops - half)
+        y = np.tanh(x * 0.5 + 1)
+        return x + (y - y.mean(-1, keepdims=True)) * y * 0.1
 
     x = fusedsl.spec((512, 256), np.float32, device)
     times = {
-        ops: min(seconds(fusedsl.fuse(chain).plan, x, ops) for _ in range(2)) for ops in (200, 2000, 20000)
+        ops: min(seconds(fusedsl.fuse(functools.partial(chain, ops=ops)).plan, x) for _ in range(2))
+        for ops in (200, 2000, 20000)
     }
     return ", ".join(f"{ops:,} ops in {elapsed:.2f} s" for ops, elapsed in times.items())
 

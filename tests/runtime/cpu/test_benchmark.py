@@ -28,3 +28,8 @@ def test_the_whole_programs_give_numpys_results_and_effects():
 def test_a_gradient_agrees_with_its_peers():
     pytest.importorskip("torch")
     assert "\n| layer_norm | " in output_of("gradients.py", "--workloads", "layer_norm")
+
+
+@pytest.mark.heavy
+def test_the_host_costs_are_measured():
+    assert "20,000 ops in" in subprocess.check_output([sys.executable, BENCHMARKS / "host.py"], text=True)
