@@ -286,6 +286,8 @@ class Gate(Outside):
             if self.session.tape.holders.are_reached_from([value]):
                 return self.as_operand(self.opened(value), dtype)
             if self.recorder.choose(lambda: _holds_many_numbers(self.objects.real(value))):
+                if self.session.has_pending_effects:
+                    self.settle([])  # for a later item may be an array that was written
                 converted = self.recorder.read(np.array, entry.operand, dtype, is_new=True)
                 return array if is_proxy(array := self.objects.admit(converted, entry.label)) else value
             if self.recorder.choose(lambda: _holds_many_host_arrays(self.objects.real(value))):

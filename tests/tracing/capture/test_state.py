@@ -363,3 +363,13 @@ def test_numpy_sees_a_store_to_a_row_of_a_table(rows):
     for _ in range(3):
         assert_same(fused(X, ours), f(X, theirs), exact=True)
     assert ours == theirs
+
+
+def test_numpy_sees_a_write_to_an_array_among_the_rows_of_a_table():
+    def f(table):
+        table[1] += 1
+        return np.array(table)
+
+    fused, (ours, theirs) = fuse(f), ([[0.0] * 50, np.zeros(50)] for _ in range(2))
+    for _ in range(3):
+        assert_same(fused(ours), f(theirs), exact=True)
