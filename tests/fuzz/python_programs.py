@@ -121,7 +121,7 @@ BLOCKS = [
     "for i, row in enumerate(grid):\n    a = (a + row * i) % 11\n    if C:\n        continue\n>S",
     "for b in steps(A, 2):\n>S",
     "for name, value in list(TABLE.items())[:2]:\n    m = (m + value) % 11\n>S",
-    "turns = 0\nwhile (turns := turns + 1) < 6 and C:\n>S",
+    "turns = 0\nwhile (turns := turns + 1) < 6 and C:\n>S\nturns = 6",  # or one inside another never ends
     "def inner(v, by=I):\n    nonlocal k\n    k = (k + by) % 5\n    return v + k\na = inner(A)",
     "own = [A for _ in range(I + 1)]",
     "match [I, N]:\n    case [1, _]:\n        a = A\n    case [k, float()]:\n        b = A",

@@ -6,7 +6,7 @@ from fuzz.python_oracle import check_program
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.replay.recorder import Recorder
 
-FOUND = [260, 295, 308, 374, 429, 563, 621, 631]
+FOUND = [260, 295, 308, 374, 429, 563, 621, 631, 20617]
 
 
 @pytest.mark.parametrize("seeds", [range(100), range(100, 200), FOUND], ids=["first", "second", "found"])

@@ -275,5 +275,7 @@ class Recipes:
         if proxy._steps:
             steps = tuple(step.evaluated(numbered) for step in proxy._steps)
             operand = recorder.build(_view, operand, steps, proxy._writeable, *sizes)
+        elif storage.is_window and any(made is operand for _, made in self._arrays.values()):
+            operand = recorder.build(operator.getitem, operand, ...)  # each `y[t]` is an object of its own
         is_host_scalar = proxy._is_scalar and type(storage.real) is np.ndarray
         return recorder.build(operator.getitem, operand, ()) if is_host_scalar else operand
