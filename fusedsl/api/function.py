@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from sys import modules
 from types import FunctionType, MethodType
@@ -39,6 +40,12 @@ class FusedFunction(Inlined, Generic[P, R]):
             function, values = function.__wrapped__, function._values | values
         named = function.func if isinstance(function, functools.partial) else function
         functools.update_wrapper(self, named, updated=())
+        if sys.version_info >= (3, 14):  # which copies only a way to compute them
+            import annotationlib
+
+            self.__annotations__ = annotationlib.get_annotations(
+                named, format=annotationlib.Format.FORWARDREF
+            )
         self.__wrapped__, self._values = function, values
         self._driver = self._driver_type(function, checked(values), interop.executor_for)
         self._driver.caches.attach = _Autograd(values)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import threading
 from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,16 +16,17 @@ from fusedsl.graph.program import Program
 from fusedsl.runtime.arrays import signature_of
 from fusedsl.runtime.launching import CompileCounts
 from fusedsl.support.keys import exact_key
+from fusedsl.support.locks import RLock
 
 MAX_PROGRAMS = 256
 
 _last_use = operator.attrgetter("used")
-_lock = threading.RLock()  # held only for a few dictionary operations, so all functions share it
+_lock = RLock()  # held only for a few dictionary operations, so all functions share it
 
 
 def _new_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
 
 
 if hasattr(os, "register_at_fork"):

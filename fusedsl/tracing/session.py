@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
@@ -19,6 +18,7 @@ from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
+from fusedsl.support.locks import RLock
 from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
@@ -128,7 +128,7 @@ class Session(Builder):
         self.is_open = True
         self.is_turn = False  # whether it records the turn of a loop
         self.unwinding: Unwind | None = None
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.flush_count = self.op_count = self.write_count = self.assignment_count = 0
         self.call_count = self._made_in_call = 0  # of the user's array calls, and of storages in the latest
         self.site: Site | None = None  # of the user's call that is being recorded

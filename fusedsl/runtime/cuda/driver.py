@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+
+from fusedsl.support.locks import RLock
 
 LEGACY_STREAM = 1
 
@@ -88,7 +89,7 @@ class Gpu:
         self.handle = check(self.api.cuDeviceGet(index))
         self.context = check(self.api.cuDevicePrimaryCtxRetain(self.handle))
         # Held while work is queued, never while it is waited for.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         with self.current():
             self._join_event = self.new_event()
         self._marks: dict[int, Any] = {}  # by handle, an event after our latest work on that stream
@@ -139,7 +140,7 @@ def gpu_named(device: str) -> Gpu:
 def _renew_locks() -> None:
     # A forked child cannot use CUDA, and should be told so rather than wait for a lost thread.
     for gpu in opened.values():
-        gpu.lock = threading.RLock()
+        gpu.lock = RLock()
 
 
 if hasattr(os, "register_at_fork"):

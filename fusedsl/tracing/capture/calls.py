@@ -45,8 +45,8 @@ _MEMOISED = type(functools.cache(len))
 _SEE_THE_FRAME = tuple(map(id, (locals, globals, eval, exec, breakpoint, sys._getframe)))
 # These write to no array that they are not given, so kernels may wait past them.
 _ISOLATED = """
-    _contextvars _random _struct _thread _warnings datetime decimal fractions inspect json logging
-    numpy.random os posix random re time warnings
+    _contextvars _py_warnings _random _struct _thread _warnings datetime decimal fractions inspect json
+    logging numpy.random os posix random re time warnings
 """
 
 

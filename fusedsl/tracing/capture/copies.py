@@ -19,8 +19,8 @@ _UNCHANGING = ("fortran", "mappingproxy", "odict_values")  # by type. They canno
 # These parts of the standard library change nothing but what they are given.
 _CONTAINED = """
     array binascii bisect builtins cmath collections contextvars copy ctypes datetime decimal fractions
-    functools hashlib heapq inspect itertools json math operator pickle queue random re statistics string
-    struct thread threading time typing warnings weakref zlib
+    functools hashlib heapq inspect itertools json math operator pickle py_warnings queue random re statistics
+    string struct thread threading time typing warnings weakref zlib
 """
 _REACH_OUT = "h5py IPython matplotlib PIL rich tqdm zarr"
 _WRITERS = """

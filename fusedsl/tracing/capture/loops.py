@@ -21,7 +21,8 @@ ALWAYS_UNROLLED = 4  # turns
 MAX_UNROLLED = 32
 MAX_UNROLLED_IF_VARYING = 8  # where the count is an argument, or a size that has been seen to change
 MAX_UNROLLED_IF_ASSIGNING = 12
-MAX_UNROLLED_OPS = 256
+MAX_UNROLLED_IF_LITERAL = 128  # where the count is a constant, and each op works on whole arrays
+MAX_UNROLLED_OPS = 400  # what one kernel holds
 
 
 @dataclass
@@ -30,6 +31,7 @@ class _Start:
     effects: int
     guards: int
     assignments: int
+    array_ops: int
     turns: int = 0
 
 
@@ -38,7 +40,11 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
     session, recorder = gate.session, gate.recorder
     if is_first or loop not in gate.loops:
         gate.loops[loop] = _Start(
-            session.op_count, recorder.effect_count, len(session.facts.guards), session.assignment_count
+            session.op_count,
+            recorder.effect_count,
+            len(session.facts.guards),
+            session.assignment_count,
+            session.executor.effort.array_ops,
         )
     start = gate.loops[loop]
     start.turns += not is_first
@@ -67,16 +73,21 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
             will_be_large = (session.op_count - start.ops) * turns > MAX_UNROLLED_OPS * start.turns
             # Unrolled, each assignment to a part of an array is a test for all of its elements.
             assigns_parts = session.assignment_count > start.assignments and turns > MAX_UNROLLED_IF_ASSIGNING
+            array_ops = session.executor.effort.array_ops - start.array_ops
+            is_too_long = turns > MAX_UNROLLED and not 0 < array_ops == session.op_count - start.ops
             return peek(count) > 1 and (
-                will_be_large or assigns_parts or (has_breaks and peek(count) > ALWAYS_UNROLLED)
+                will_be_large
+                or assigns_parts
+                or is_too_long
+                or (has_breaks and peek(count) > ALWAYS_UNROLLED)
             )
         has_changed = type(count) is SymbolicNumber and recorder.history.setdefault(
             loop, peek(count)
         ) != peek(count)
         if varies(count):
             return bool(peek(count) > (ALWAYS_UNROLLED if has_changed else MAX_UNROLLED_IF_VARYING))
-        most = MAX_UNROLLED_IF_VARYING if has_changed else MAX_UNROLLED
-        return bool(peek(count) > most)
+        most = MAX_UNROLLED if type(count) is SymbolicNumber else MAX_UNROLLED_IF_LITERAL
+        return bool(peek(count) > (MAX_UNROLLED_IF_VARYING if has_changed else most))
 
     return bool(recorder.choose(decide))
 

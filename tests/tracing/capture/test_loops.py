@@ -125,6 +125,17 @@ def test_where_kernels_cannot_pay_the_loop_runs_plain(why):
     assert why in plan.loops[0].why_plain and why in repr(plan) and f.cache_info().currsize < 40
 
 
+@pytest.mark.parametrize(("turns", "is_rolled"), [(40, False), (60, False), (70, True), (200, True)])
+def test_a_loop_of_a_fixed_count_is_one_kernel_if_it_fits_in_one(turns, is_rolled):
+    def rotated(p, q):
+        for _ in range(turns):
+            p, q = 0.8 * p - 0.6 * q, 0.6 * p + 0.8 * q
+        return p, q
+
+    plan = check(rotated, X, X[::-1].copy(), exact=True)
+    assert bool(plan.loops) == is_rolled and (is_rolled or len(plan.kernels) == 1)
+
+
 def test_ctrl_c_stops_an_endless_loop(ctrl_c):
     f = fuse(smoothed)
     f(X, 20)
@@ -212,7 +223,7 @@ def outlives_its_iterator(x):
 
 def looks_back(x):
     peaks = []
-    for _ in range(50):
+    for _ in range(200):
         peaks.append((x := x * 0.9).max())
     return peaks[-1] - peaks[-2]
 
