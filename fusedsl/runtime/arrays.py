@@ -147,6 +147,8 @@ def overlapping_pairs(
 ) -> set[tuple[int, int]]:
     """Those of `slots`, one of them watched, for which `may_overlap` holds, in near-linear time."""
     real = [at for at in slots if type(inputs[at]) is not Spec]
+    if _have_own_memories([inputs[at] for at in real]):  # the usual case, and much quicker than addresses
+        return set()
     spans = [
         (*(byte_bounds if type(inputs[at]) is np.ndarray else _byte_range)(inputs[at]), at) for at in real
     ]
@@ -159,6 +161,17 @@ def overlapping_pairs(
                 pairs.add((min(at, other), max(at, other)))
         reaching.append((high, at))
     return pairs
+
+
+def _have_own_memories(arrays: Sequence[Any]) -> bool:
+    """Whether each is an ndarray that allocated its memory, or a view of one, and no two share that one."""
+    owners = set()
+    for array in arrays:
+        owner = array.base if type(array) is np.ndarray and array.base is not None else array
+        if type(owner) is not np.ndarray or not owner.flags.owndata:
+            return False
+        owners.add(id(owner))
+    return len(owners) == len(arrays)
 
 
 def _byte_range(array: DeviceArray) -> tuple[int, int]:

@@ -213,3 +213,17 @@ def test_a_plan_changes_no_argument(device):
     state = placed({"x": np.ones(5)}, device)
     assert len(f.plan(state).kernels) >= 2
     assert list(state) == ["x"] and fetched(state)["x"].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("alias", [lambda a: a, lambda a: a[::-1], lambda a: np.frombuffer(a.data)])
+def test_one_of_many_arrays_comes_to_share_memory_with_another(alias):
+    def f(arrays):
+        for at in range(1, 10):
+            arrays[at] += arrays[at - 1]
+
+    fused, (ours, theirs) = fuse(f), ([np.arange(5.0) + k for k in range(10)] for _ in range(2))
+    for call in range(4):
+        if call == 2:
+            ours[9], theirs[9] = alias(ours[2]), alias(theirs[2])
+        fused(ours), f(theirs)
+        np.testing.assert_array_equal(ours, theirs)
