@@ -21,6 +21,7 @@ def give_memory_back():
     fusedsl.empty_pools()
 
 
+@heavy_on_cuda
 def test_a_view_whose_offsets_pass_2_to_the_31(device):
     """Only the pages under the view are ever touched."""
     values = np.random.default_rng(0).integers(-100, 100, (40, 70), np.int8)

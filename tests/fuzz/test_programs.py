@@ -18,7 +18,7 @@ from fusedsl.tracing.rules.table import LIBRARY_FUNCTIONS, RULES
 PROGRAMS = {"cpu": 100, "cuda": 15}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.heavy)])
 def test_random_programs_do_what_numpy_does(seed, device):
     for case in itertools.islice(different_cases(device, seed), PROGRAMS[device]):
         if error := failure_of(case, device):

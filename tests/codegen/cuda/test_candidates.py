@@ -22,7 +22,12 @@ def test_the_chosen_schedule(name, run):
     check(builder, run, choose(builder.nest(), SMALL_DEVICE))
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW_TO_SIMULATE = ("softmax of short rows", "layer norm of short rows in place")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name in SLOW_TO_SIMULATE)) for name in CASES]
+)
 def test_the_other_candidates(name):
     builder = CASES[name]()
     chosen, *others = candidates(builder.nest(), SMALL_DEVICE)
