@@ -126,7 +126,10 @@ class Loop:
         self.parameters = [*self.carried, *sorted((read & flow.live[head]) - changed)]
         cells = {line.arg.name for line in body if isinstance(line.arg, CellVar | FreeVar)}
         self.cells = sorted(cells)
-        self.can_roll &= all(type(name) is str for name in changed)
+        # From Python 3.12, a comprehension puts a bare value in the place of a cell of the same name.
+        hidden = {getattr(each.arg, "name", each.arg) for each in lines if each.name == "LOAD_FAST_AND_CLEAR"}
+        shared = hidden.intersection(code.co_cellvars + code.co_freevars)
+        self.can_roll &= all(type(name) is str for name in changed) and shared.isdisjoint(cells | changed)
 
     def raised(self, error: Exception, state: Sequence[Any]) -> tuple[int, tuple[Any, ...]]:
         """For an error of its iterator. What a handler can use is live at the head, and so is carried."""

@@ -136,6 +136,17 @@ def test_a_loop_of_a_fixed_count_is_one_kernel_if_it_fits_in_one(turns, is_rolle
     assert bool(plan.loops) == is_rolled and (is_rolled or len(plan.kernels) == 1)
 
 
+def test_a_long_comprehension_may_reuse_the_name_of_a_cell():
+    def f(x, rows):
+        for row in rows[:2]:
+            x = x + any(each is row for each in rows[:1])
+        return [x * row[0] for row in rows][-1], [x + each for row in rows[:1] for each in row][-1]
+
+    fused, rows = fuse(f), [list(range(100)), *([k] for k in range(100))]
+    for _ in range(2):
+        assert_same(fused(X, rows), f(X, rows), exact=True)
+
+
 def test_ctrl_c_stops_an_endless_loop(ctrl_c):
     f = fuse(smoothed)
     f(X, 20)
