@@ -154,7 +154,17 @@ class Function:
             yield first, end
             return
         with self.loop(first, end, step, name) as start:
-            yield start, self.least(start + step, end)
+            yield start, start + 1 if step == 1 else self.least(start + step, end)
+
+    @staticmethod
+    def unravel(extents: Sequence[Size], position: Size) -> list[Size]:
+        """The indices of a position in a C-ordered grid."""
+        indices: list[Size] = []
+        for extent in reversed(extents[1:]):
+            quotient = position // extent
+            indices.insert(0, position - quotient * extent)
+            position = quotient
+        return [position, *indices]
 
     @contextmanager
     def walk(
@@ -168,14 +178,8 @@ class Function:
         # Divide only when the last index wraps around.
         run = self.counter(first)
         with self.repeat_while(lambda: self.compare(run.get(), "<", end), f"{name}.run"):
-            rest: Size = run.get()
-            start = rest
-            indices: list[Size] = []
-            for extent in reversed(extents[1:]):
-                quotient = rest // extent
-                indices.insert(0, rest - quotient * extent)
-                rest = quotient
-            *leading, last = rest, *indices
+            start = run.get()
+            *leading, last = self.unravel(extents, start)
             origin = start - last
             stop = self.least(extents[-1], end - origin)
             with self.loop(last, stop, name=name) as index:

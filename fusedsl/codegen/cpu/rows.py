@@ -128,7 +128,10 @@ def _accumulate(unit: Unit, number: int, first: Size, end: Size) -> None:
     """Leaves the totals of these steps of one pass in scratch memory."""
     frame = unit.root.frame
     function, sweep, tiled = frame.function, frame.program.passes.sweeps[number], frame.program.loops.tiled
-    with function.spans(first, end, frame.work.block if tiled else None, "band") as (start, stop):
+    test = row_test(frame, sweep) if tiled else None
+    # Steps that may be skipped go one at a time, or one that is taken would bring its whole band along.
+    band = None if not tiled else frame.work.block if test is None else 1
+    with function.spans(first, end, band, "band" if test is None else "test") as (start, stop):
 
         def visit(rows: Sequence[Scope]) -> None:
             (row,) = rows
@@ -147,21 +150,18 @@ def _accumulate(unit: Unit, number: int, first: Size, end: Size) -> None:
             for at, total in totals.items():
                 frame.store_fields("total", at, entry, row.lanes, total.get())
 
-        test = row_test(frame, sweep) if tiled else None
-        with function.when(None if test is None else _is_band_needed(unit, test, first, start, stop)):
+        with function.when(None if test is None else _is_step_needed(unit, test, first, start)):
             _each_row(unit, visit)
 
 
-def _is_band_needed(unit: Unit, test: int, first: Size, start: Size, stop: Size) -> ir.Value:
-    """Whether `test` holds at any of its steps. The first band starts the totals, and so always is."""
+def _is_step_needed(unit: Unit, test: int, first: Size, step: Size) -> ir.Value:
+    """Whether `test` holds there. The first step starts the totals, and so always is."""
     frame = unit.root.frame
-    function, emit, swept = frame.function, frame.emit, frame.axes.swept
-    found = Registers(emit, [emit.scalar(function.compare(start, "==", first), "bool")], 1)
+    function, swept = frame.function, frame.axes.swept
     outer = {axis: index for axis, index in unit.indices.items() if axis != frame.axes.vector}
-    with function.walk([frame.extents[axis] for axis in swept], start, stop, "test") as (_, indices):
-        (holds,) = unit.root.enter(outer | dict(zip(swept, indices, strict=True))).evaluate([test])
-        found.set([emit.do("bitwise_or", *found.get(), holds)])
-    return emit.any_lane(*found.get())
+    indices = function.unravel([frame.extents[axis] for axis in swept], step)
+    (holds,) = unit.root.enter(outer | dict(zip(swept, indices, strict=True))).evaluate([test])
+    return function.builder.or_(function.compare(step, "==", first), frame.emit.any_lane(holds))
 
 
 def _carry_totals(unit: Unit) -> None:

@@ -16,7 +16,7 @@ from fusedsl.schedule.loops.nest import MAX_ROW_WITH_COLUMN_SUMS, Level
 MAX_PASSES = 4  # each pass over a row computes again what it needs of the earlier ones
 SHORT_ROW, MANY_ROWS = 16, 1024  # on the CPU, column sums lay vectors along the rows
 MAX_POINTS_ACROSS = 4096  # up to here, one more launch costs more than reads in long strides do
-MIN_SKIPPED_ROW = 64  # elements
+MIN_SKIPPED_ROW = 32  # elements
 MAX_MEMBERS = 64
 MAX_REDUCTIONS = 16  # each holds accumulators in registers
 

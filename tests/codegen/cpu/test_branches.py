@@ -61,7 +61,7 @@ def test_long_rows_that_are_not_selected_are_not_loaded(chosen):
 
 @pytest.mark.parametrize("reduce", [np.sum, np.mean, np.var, np.max, np.prod])
 @pytest.mark.parametrize(("length", "kernels"), [(100, 3), (5, 1)])
-def test_each_class_of_long_rows_skips_the_bands_that_hold_none(reduce, length, kernels):
+def test_each_class_of_long_rows_skips_the_rows_of_the_others(reduce, length, kernels):
     def by_class(x, labels):
         return [reduce(x[labels == k], axis=0) for k in (1, 2, 3)]
 
