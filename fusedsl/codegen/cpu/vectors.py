@@ -11,6 +11,8 @@ from llvmlite import ir
 from fusedsl.codegen.cpu.function import I1, I32, Function, Size, raw
 from fusedsl.graph.primitives import FLOATS, ITEMSIZE
 
+INTERLEAVED_BYTES = 16  # x86 and Arm both zip two vectors within each run of so many
+
 
 class Vector(NamedTuple):
     """A vector of one lane stands for the same value in every lane."""
@@ -94,9 +96,16 @@ class Lanes:
         return parts[0]
 
     def transpose(self, rows: Sequence[Vector]) -> list[Vector]:
-        """Turns each square of lanes, by swapping its off-diagonal blocks at every scale."""
+        """Turns each square of lanes, by swapping its off-diagonal blocks at every scale.
+
+        Squares of 16 bytes a side are turned by interleaving, which takes one instruction for each step.
+        """
         vectors, lanes, block = list(rows), rows[0].lanes, len(rows) // 2
+        side = INTERLEAVED_BYTES // ITEMSIZE[rows[0].dtype]
         while block:
+            if 2 * block == side:
+                squares = (vectors[first : first + side] for first in range(0, len(rows), side))
+                return [vector for square in squares for vector in self._interleaved(square)]
             low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
             high = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
             for upper in (row for row in range(len(rows)) if not row & block):
@@ -105,6 +114,15 @@ class Lanes:
                 vectors[upper + block] = self.pick(first, high, second)
             block //= 2
         return vectors
+
+    def _interleaved(self, rows: list[Vector]) -> list[Vector]:
+        """Zips the first half of the rows with the second, as often as their count can be halved."""
+        side, lanes, half = len(rows), rows[0].lanes, len(rows) // 2
+        low = [lane - lane % side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+        orders = low, [lane + half for lane in low]
+        for _ in range(half.bit_length()):
+            rows = [self.pick(rows[at], order, rows[at + half]) for at in range(half) for order in orders]
+        return rows
 
     def first_lanes(self, count: Size, lanes: int) -> Vector:
         """A mask of `count` lanes, which is at most `lanes`."""

@@ -22,7 +22,7 @@ SCAN_PER_LANE = 3.0
 MISS_PER_LINE = 8.0
 TURN_PER_VECTOR = 6.0
 TURN_PER_EDGE_ELEMENT = 3.0
-ROW_TURN_PER_VECTOR = 8.0
+ROW_TURN_PER_VECTOR, ROW_TURN_PER_LANE = 8.0, 1.25  # the lesser counts
 MAX_SQUARE = 16  # the side of the largest square of elements that is turned in registers
 MIN_NEIGHBOURS = 4
 TURNED_STEPS = 4  # of a short row are read or written as one
@@ -34,6 +34,7 @@ EDGE_TEST_STEP = 1.5  # that a vector saves for each test, if its line is cut at
 VECTORS_PER_EDGE_TEST = 5  # that a line needs for that
 FOLD_OVERHEAD = 20.0  # to fold one vector to a scalar
 LAST_FOLD_OVERHEAD = 4.0  # if no later pass waits for it, it overlaps the next row
+LONE_FOLD_OVERHEAD = 6.0  # and so does most of a row that waits only once
 POSITION_FOLD_OVERHEAD = 45.0
 WORDS_PER_COUNTER = {"philox32": 4, "philox64": 2}  # lanes at consecutive positions share one
 # A tiled sweep takes this many steps on one vector before it moves to the next.
@@ -197,7 +198,8 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
         return 0.6 * instruction_count(value.op)
 
     passes = plan_passes(body, layout, axes, True, turned)
-    step = (ROW_TURN_PER_VECTOR if across else TURN_PER_VECTOR) * (len(turned) + len(stored))
+    per_row_turn = min(ROW_TURN_PER_VECTOR, ROW_TURN_PER_LANE * lanes)
+    step = (per_row_turn if across else TURN_PER_VECTOR) * (len(turned) + len(stored))
     for sweep in passes.sweeps:
         computed = [at for at in dependencies(body, sweep.wanted, sweep.restores) if varying[at] & swept]
         step += sum(map(cycles, (*computed, *sweep.folds, *sweep.column_sums)))
@@ -242,7 +244,11 @@ def _fold_cycles(body: Body, at: int) -> float:
     op = body.values[at].op
     if op in ("argmin", "argmax"):
         return POSITION_FOLD_OVERHEAD
-    return LAST_FOLD_OVERHEAD if body.kind == "reduction" and op != "squared_deviations" else FOLD_OVERHEAD
+    if op == "squared_deviations":
+        return FOLD_OVERHEAD
+    if body.kind == "reduction":
+        return LAST_FOLD_OVERHEAD
+    return LONE_FOLD_OVERHEAD if len(body.reductions) == 1 else FOLD_OVERHEAD
 
 
 def estimate(way: Way, extents: tuple[int, ...], lanes: int, pointwise: bool, target: CpuTarget) -> float:
