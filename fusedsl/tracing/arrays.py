@@ -255,3 +255,16 @@ def common_order(operands: Sequence[Any], rank: int) -> Order:
         if own != [axis for axis in leader if axis in own]:
             return None
     return leader
+
+
+def may_leave_to_numpy(array: Proxy) -> bool:
+    """Whether an op on it that could fuse may go to NumPy instead, where that is quicker."""
+    session = current()
+    executor = session.executor
+    return executor.may_run_plain and not (session.tape or executor.deferrer) and array.device == "cpu"
+
+
+def is_in_memory(array: Proxy) -> bool:
+    """Whether it is stored anyway, so that fusing an op on it saves no pass."""
+    storage = array._storage
+    return storage.real is not None and current().contents(storage).op in ("input", "update")

@@ -10,7 +10,16 @@ import numpy as np
 
 from fusedsl.graph.dtypes import INT32, INT64, DType, is_float, widened
 from fusedsl.graph.terms import Term
-from fusedsl.tracing.arrays import as_array, current, fresh, read, require_writeable, write
+from fusedsl.tracing.arrays import (
+    as_array,
+    current,
+    fresh,
+    is_in_memory,
+    may_leave_to_numpy,
+    read,
+    require_writeable,
+    write,
+)
 from fusedsl.tracing.numbers import as_size, is_number
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules import indexing, library
@@ -32,12 +41,10 @@ def scattered(op: str, bins: Any, values: Any, count: Any) -> Any:
 
 def refuse_if_sparse(view: Any, written: Any, places: Any, *, is_scatter: bool = True) -> None:
     """For a write to so many of its places. Without a scatter, it is free where `view` is computed anyway."""
-    session, storage = current(), view._storage
-    if session.tape or session.executor.deferrer or not session.executor.may_run_plain:
+    if not may_leave_to_numpy(view):
         return
-    is_in_memory = storage.real is not None and session.contents(storage).op in ("input", "update")
-    is_large = (is_scatter or is_in_memory) and view.device == "cpu" and view.size >= MIN_SPARSE_SIZE
-    share = SPARSE_SHARE_IN_MEMORY if is_scatter and is_in_memory else SPARSE_SHARE
+    is_large = (is_scatter or is_in_memory(view)) and view.size >= MIN_SPARSE_SIZE
+    share = SPARSE_SHARE_IN_MEMORY if is_scatter and is_in_memory(view) else SPARSE_SHARE
     if is_large and written * share < places:
         raise NotFusable("it writes so few places that NumPy, which needs no pass over the array, is quicker")
 

@@ -164,6 +164,30 @@ def test_numpy_writes_a_few_scattered_places_of_a_large_argument(function):
     check(function, *arguments, options={"strict": True})
 
 
+def push(line, value):
+    line[:-1] = line[1:]
+    line[-1] = value
+
+
+def delay(line, value):
+    line[3:] = line[:-3]
+    return line * value
+
+
+@pytest.mark.parametrize("function", [push, delay])
+def test_numpy_shifts_a_long_line_in_place(function):
+    assert "no buffer" in check(function, normal(1 << 15), 2.0, exact=True).fallbacks[0].reason
+    assert not check(function, normal(100), 2.0, exact=True).fallbacks
+    check(function, normal(1 << 15), 2.0, exact=True, options={"strict": True})
+
+
+def test_a_copy_between_parts_of_a_line_that_lie_apart_still_fuses():
+    def repeat(line):
+        line[: len(line) // 2] = line[-(len(line) // 2) :]
+
+    assert not check(repeat, normal(1 << 16), exact=True).fallbacks
+
+
 def test_they_still_fuse_with_an_array_that_is_computed_anyway():
     def distances(x):
         gaps = abs(x[:, None] - x)
