@@ -64,10 +64,10 @@ class Builder:
         return self.graph.add(op, operands, shape, dtype, attr, self.common_device(operands))
 
     def common_device(self, nodes: Sequence[Node]) -> str | None:
-        devices = {node.device for node in nodes} - {None}
+        devices = {node.device for node in nodes if node.device}
         if len(devices) > 1:  # a 0-d host array goes by value
             nodes = [node for node in nodes if node.device and (node.shape or node.device != "cpu")]
-            devices = {node.device for node in nodes}
+            devices = {node.device for node in nodes if node.device}
         if len(devices) > 1:
             raise self.mismatch(f"{self.provenance(node)} on {node.device}" for node in nodes)
         return next(iter(devices), None)
@@ -88,6 +88,8 @@ class Builder:
         return name if source is node else f"a value from {name}"
 
     def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        if len(distinct := {*shapes} - {()}) == 1:
+            return distinct.pop()
         facts = self.facts
         result = list(shapes[max(range(len(shapes)), key=lambda at: len(shapes[at]))])
         for shape in shapes:

@@ -75,10 +75,24 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     return assemble(kind, keys, [unflatten(part, leaves) for part in parts])
 
 
-def leaves_of(tree: Any) -> list[Any]:
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """Those that `flatten` finds, without the cost of its structure."""
     leaves: list[Any] = []
-    flatten(tree, leaves)
+    _collect((tree,), leaves, is_leaf)
     return leaves
+
+
+def _collect(items: Iterable[Any], leaves: list[Any], is_leaf: Callable[[Any], bool] | None) -> None:
+    for item in items:
+        kind: type = type(item)
+        if not is_container(kind) or (is_leaf is not None and is_leaf(item)):
+            leaves.append(item)
+        else:
+            _collect(
+                item if kind is tuple else item.values() if kind is dict else children(item)[1],
+                leaves,
+                is_leaf,
+            )
 
 
 def map_leaves(

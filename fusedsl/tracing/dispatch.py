@@ -96,12 +96,18 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
 
 
 def _elements_touched(session: Session, function: Any, result: Any, operands: list[Any]) -> int:
-    sources = (vars(each).get("_storage") for each in operands if is_proxy(each))
-    if type(result) is Proxy and result._steps and result._storage in sources:
+    is_view = type(result) is Proxy and result._steps
+    if is_view and result._storage in (vars(each).get("_storage") for each in operands if is_proxy(each)):
         return 0
-    used = {operator.getitem: [], operator.setitem: operands[-1:]}.get(function, operands[:2])
-    shapes = (array._shape for array in (result, *used) if type(array) is Proxy)
-    return max((math.prod(session.facts.peek_all(shape)) for shape in shapes), default=0)
+    used = (
+        []
+        if function is operator.getitem
+        else operands[-1:]
+        if function is operator.setitem
+        else operands[:2]
+    )
+    shapes = {array._shape for array in (result, *used) if type(array) is Proxy}
+    return max(map(math.prod, map(session.facts.peek_all, shapes)), default=0)
 
 
 def _recorded(
@@ -126,7 +132,9 @@ def _recorded(
             )
         checks = len(session.checks)
         with _recording(session, operation, site):
-            result = lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs)
+            result = (
+                lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs, operands)
+            )
         is_library = operation.name not in _NEVER_FAIL and any(
             n and n.op == "library" for n in operation.results
         )
@@ -199,10 +207,11 @@ def _accepts(rule: Rule, positional: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
-def _described_result(operation: Operation, function: Any, args: Any, kwargs: Any) -> Any:
+def _described_result(
+    operation: Operation, function: Any, args: Any, kwargs: Any, operands: list[Any]
+) -> Any:
     """Apply the rule, and note which nodes it made and how NumPy could make them instead."""
     session = current()
-    operands = leaves_of((args, kwargs))
     # Before the rule runs, so that the call's operands are older nodes than its results.
     can_fall_back = session.executor.keeps_calls and function not in MUTATORS and any(map(is_proxy, operands))
     call = recorded_call(function, args, kwargs) if can_fall_back else None

@@ -25,12 +25,10 @@ _SURE = (operator.add, operator.sub, operator.mul, operator.neg)  # on floats: t
 
 def is_number(value: Any) -> bool:
     """A Python or NumPy scalar, or a stand-in for one."""
-    kind = type(value)
-    kind = type(value._value) if kind is SymbolicNumber else kind
-    return (
-        issubclass(kind, (*PYTHON_NUMBERS, np.number, np.bool_, _other_scalars()))
-        and kind is not np.timedelta64
-    )
+    kind = type(value._value if type(value) is SymbolicNumber else value)
+    if issubclass(kind, np.generic):
+        return kind is not np.timedelta64 and issubclass(kind, (np.number, np.bool_, _other_scalars()))
+    return issubclass(kind, PYTHON_NUMBERS)
 
 
 def _other_scalars() -> type:

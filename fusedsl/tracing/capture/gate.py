@@ -17,7 +17,7 @@ import numpy as np
 from fusedsl.graph.dtypes import is_fusable
 from fusedsl.runtime.arrays import is_traceable
 from fusedsl.support.folders import PACKAGE
-from fusedsl.support.trees import assemble, children, is_container, map_leaves, same_items
+from fusedsl.support.trees import assemble, children, is_container, leaves_of, map_leaves, same_items
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import constant_array
 from fusedsl.tracing.bytecode import operations as ops
@@ -205,10 +205,12 @@ class Gate(Outside):
 
     def leaves(self, tree: Any) -> list[Any]:
         """Of own sequences and dicts. An outside container counts as one."""
-        kind = type(tree)
-        if (kind in (*SEQUENCES, dict, slice) or is_plain_tuple(kind)) and not self.is_shut(tree):
-            return [leaf for child in children(tree)[1] for leaf in self.leaves(child)]
-        return [tree]
+        return leaves_of(tree, self._is_whole)
+
+    def _is_whole(self, container: Any) -> bool:
+        if (kind := type(container)) is tuple and len(container) <= MAX_ITEMS:  # the usual one
+            return False
+        return not (kind in (list, dict, slice) or is_plain_tuple(kind)) or self.is_shut(container)
 
     # Arrays and numbers
 

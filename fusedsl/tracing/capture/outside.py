@@ -57,6 +57,8 @@ class Outside:
         self.is_in_handler = False  # of a function whose loop this body is
         self.errstates: list[Any] = []  # each with its `settings`; NumPy is told of them only around a call
         self.settler: Settler | None = None  # once detached
+        self._loud: list[str] = []
+        self._loud_read_at = -1
         self._copies = Copies(session, self.objects)
         self._callers_error = sys.exception()
 
@@ -71,14 +73,17 @@ class Outside:
         )
 
     def reports_float_errors(self) -> bool:
+        if self._loud_read_at != self.recorder.python_effects:  # nothing else can change it
+            self._loud, self._loud_read_at = self._read_loud_errors(), self.recorder.python_effects
+        if not self.errstates:
+            return bool(self._loud)
+        actions = dict.fromkeys(self._loud, "raise") | self._settings()
+        return any(action in ("raise", "call") for action in actions.values())
+
+    def _read_loud_errors(self) -> list[str]:
         is_quiet = self.recorder.value(state := self.recorder.read(_get_errstate)) is _QUIET  # the quick test
         self.recorder.guard(state, "is" if is_quiet else "is not", _QUIET, "np.errstate changed")
-        loud = (
-            {}
-            if is_quiet
-            else dict.fromkeys(self.session.observed(_loud_errors, "np.errstate").split(), "raise")
-        )
-        return any(action in ("raise", "call") for action in (loud | self._settings()).values())
+        return [] if is_quiet else self.session.observed(_loud_errors, "np.errstate").split()
 
     # The order of effects
 

@@ -36,7 +36,7 @@ class Recorder:
         self.names: dict[int, str] = {}  # of registers
         self.history, self._facts = history, Facts(self.values)
         self.obstacle: str | None = stop.why if stop.error else None  # why this path cannot be kept
-        self.effect_count = self._python_effects = 0  # with launches, and without
+        self.effect_count = self.python_effects = 0  # with launches, and without
         self.bases: dict[Expr, Any] = {}  # of windows
         done = stop.stretch.lineage()
         steps = [step for stretch in done for step in (*stretch.checks, *stretch.effects)]
@@ -81,7 +81,7 @@ class Recorder:
         if sum(self.values[at].nbytes for at in unneeded if at in self._computed) > MAX_HELD_BYTES:
             self.give_up("a replay would hold on to too many large temporaries")
         if self.obstacle and not self.is_behind:
-            self._python_effects += 1  # so that no read of them is met again
+            self.python_effects += 1  # so that no read of them is met again
             for at in unneeded:  # sizes may still be asked of it
                 array = self.values[at]
                 self.values[at] = Spec(array.shape, array.strides, array.dtype, array.device, None)
@@ -188,7 +188,7 @@ class Recorder:
         self, function: Any, operands: Sequence[Any], is_new: bool, outlives_launches: bool = False
     ) -> Hashable:
         key = (
-            self._python_effects if outlives_launches else -1 - self.effect_count,
+            self.python_effects if outlives_launches else -1 - self.effect_count,
             function,
             *map(_operand_key, operands),
         )
@@ -228,7 +228,7 @@ class Recorder:
         self, function: Callable[..., Any], *operands: Any, perform: Any = None, stored: Any = None
     ) -> Expr:
         """`perform` does the same for this run alone, if that must differ."""
-        self._python_effects += 1
+        self.python_effects += 1
         self.effect_count, self.has_effects = self.effect_count + 1, True
         if self.is_behind:
             step = self._next_done()
