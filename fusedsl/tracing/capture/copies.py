@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import copy
+import dis
 import sys
 from collections.abc import Iterable
-from types import BuiltinMethodType, CellType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from fusedsl.support.words import words
@@ -14,6 +15,7 @@ from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.values import is_fixed, module_of
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.session import Session
+from fusedsl.tracing.sites import is_installed
 
 _SHALLOW = (dict, list, set, collections.deque)
 _UNCHANGING = ("fortran", "mappingproxy", "odict_values")  # by type. They cannot be copied either
@@ -30,9 +32,18 @@ _WRITERS = words("""
 """)
 
 
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_read(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+
 def _reaches_out(callee: Any, args: list[Any]) -> bool:
     package = module_of(callee).partition(".")[0]
-    if package in sys.stdlib_module_names and package.lstrip("_") not in _CONTAINED:
+    if _is_standard(package) and package.lstrip("_") not in _CONTAINED:
         return True
     if any(type(each) in (map, filter) for each in args):  # a copy calls the same function
         return True
@@ -52,6 +63,7 @@ class Copies:
         self._session, self._objects = session, objects
         self._deep: dict[int, Any] = {}  # by the ids of the originals, and of the copies themselves
         self._shallow: dict[int, Any] = {}
+        self._globals: dict[int, dict[str, Any]] = {}
 
     def takes_stores(self, target: Any) -> bool:
         """Only a container does. Stores to others stay in the journal, where reads of them find them."""
@@ -83,21 +95,30 @@ class Copies:
         return copies
 
     def _copy(self, value: Any) -> Any:
-        """`deepcopy` would share a callback's cells, and the object behind a compiled method."""
+        """`deepcopy` would share a callback's cells and globals, and the object behind a compiled method."""
         if is_fixed(value) or id(value) in self._deep:
             return self._deep.get(id(value), value)
         if type(value) is BuiltinMethodType:
             return getattr(self._copy(value.__self__), value.__name__)
-        if type(value) is FunctionType and value.__closure__ and not module_of(value).startswith("fusedsl"):
-            cells = tuple(
-                CellType(copy.deepcopy(cell.cell_contents, self._deep)) for cell in value.__closure__
-            )
-            function = FunctionType(
-                value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
-            )
-            function.__kwdefaults__ = value.__kwdefaults__
-            return function
+        if type(value) is FunctionType and not module_of(value).startswith("fusedsl"):
+            return self._copy_of_function(value)
         return copy.deepcopy(value, self._deep)
+
+    def _copy_of_function(self, function: FunctionType) -> FunctionType:
+        """With cells of its own, and if it is the user's, with copies of the globals that it reads."""
+        code, names, closure = function.__code__, function.__globals__, function.__closure__ or ()
+        is_users = not (is_installed(code.co_filename) or _is_standard(module_of(function)))
+        if not (is_users or closure):
+            return function
+        own_names = self._globals.setdefault(id(names), dict(names)) if is_users else names
+        cells = tuple(CellType() for _ in closure)
+        copied = FunctionType(code, own_names, function.__name__, function.__defaults__, cells)
+        self._deep[id(function)], copied.__kwdefaults__ = copied, function.__kwdefaults__
+        for cell, original in zip(cells, closure, strict=True):
+            cell.cell_contents = self._copy(original.cell_contents)
+        for name in _globals_read(code) & names.keys() if is_users else ():
+            own_names[name] = self._copy(names[name])
+        return copied
 
     def _redirect(self, original: Any, copied: Any) -> None:
         if (entry := self._objects.find(original)) and copied is not original and not is_proxy(entry.seen):

@@ -145,6 +145,33 @@ def _made_and_resumed(make: Callable[[], Iterator[Any]], position: int) -> Itera
     return _resumed(make(), position)
 
 
+class Remembering(Pulled):
+    """A `cycle` or a `pairwise`, which keeps items that it has drawn: all of them, or the latest."""
+
+    position = 0
+
+    def __init__(self, gate: Gate, kind: Any, source: Any) -> None:
+        super().__init__(gate, source)
+        self._kind, self._kept = kind, list[Any]()
+        self._items = kind(map(functools.partial(_kept_in, self._kept, kind is itertools.cycle), source))
+
+    def advance(self) -> Any:
+        self.position += self._kind is itertools.cycle
+        return next(self._items)
+
+    def recipe(self) -> tuple[Any, ...]:
+        return _rejoined, self._kind, tuple(self._kept), self.source, self.position
+
+
+def _kept_in(kept: list[Any], keeps_all: bool, item: Any) -> Any:
+    kept[len(kept) if keeps_all else 0 :] = [item]
+    return item
+
+
+def _rejoined(kind: Any, kept: tuple[Any, ...], source: Any, position: int) -> Iterator[Any]:
+    return _resumed(kind(itertools.chain(kept, source)), position)
+
+
 class Callback(Remade):
     """A function for compiled code to call."""
 
@@ -282,9 +309,11 @@ def _resume(method: Any, gate: Gate, generator: Any, /, *args: Any) -> Any:
 
 @handles_each(zip, itertools.chain, itertools.zip_longest, itertools.pairwise, itertools.cycle)
 def _combined(kind: Any, gate: Gate, /, *iterables: Any, **kwargs: Any) -> Any:
-    """Of these, only `zip` can be remade, and so be the iterator of a loop that is not unrolled."""
+    """`chain` and `zip_longest` cannot be remade, and so a loop over one is unrolled."""
     if kind is not zip and any(is_long(gate, each, most=16) for each in iterables):
         return UNKNOWN
+    if kind in (itertools.cycle, itertools.pairwise) and len(iterables) == 1 and not kwargs:
+        return Remembering(gate, kind, iterator(gate, iterables[0]))
     return kind(*(iterator(gate, each) for each in iterables), **{k: force(v) for k, v in kwargs.items()})
 
 
