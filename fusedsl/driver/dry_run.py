@@ -12,7 +12,6 @@ from fusedsl.driver.copies import staged
 from fusedsl.driver.loops import why_plain
 from fusedsl.driver.options import Options
 from fusedsl.driver.pipeline import Driver, KernelExecutor
-from fusedsl.driver.plain import host_size
 from fusedsl.driver.segments import (
     Segment,
     segment_of_break,
@@ -83,10 +82,8 @@ class DryRun(KernelExecutor):
         """The dry run that has the answers: this one, or its successor."""
         assert self.driver
         tree = self.driver.tree_for(args, kwargs)
-        obstacle = self.driver.obstacle() or (
-            tree.why_plain if tree.is_paused_for(host_size(args, kwargs)) else None
-        )
         stop = Stop(Stretch(None, 0), (*args, *kwargs.values()), "")
+        obstacle = self.driver.obstacle() or (tree.why_plain if tree.is_paused_for(stop.registers) else None)
         try:
             outcome = RunPlain(obstacle) if obstacle else run_body(tree.body, stop, dict(tree.history), self)
         except NoValues:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,13 +67,13 @@ class Driver:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         caches = self.caches
         tree = caches.trees.get((len(args), *kwargs) if kwargs else len(args)) or self.tree_for(args, kwargs)
-        if tree.pause and tree.is_paused_for(plain.host_size(args, kwargs)):
+        registers = (*args, *kwargs.values()) if kwargs else args
+        if tree.pause and tree.is_paused_for(registers):
             tree.pause -= 1
             caches.last_miss = f"the function runs plain: {tree.why_plain}"
             return self.function(*args, **kwargs)
         caches.calls += 1
         tree.runs += 1
-        registers = (*args, *kwargs.values()) if kwargs else args
         outcome = children[0].run(registers) if (children := tree.root.children) else _NO_TRACE
         return self._concluded(tree, outcome, args, kwargs) if type(outcome) in _UNFINISHED else outcome
 
@@ -103,12 +104,13 @@ class Driver:
         if reason := self.obstacle():
             return RunPlain(reason)
         caches.note_miss(stop.why)
-        tree.size = max(
-            x.size for x in (np.empty(0), *stop.registers[: len(tree.body.labels)]) if type(x) is np.ndarray
-        )
+        arguments = stop.registers[: len(tree.body.labels)]
+        tree.size = max((x.size for x in arguments if type(x) is np.ndarray), default=0)
         caches.body_runs += 1
         _log.info("tracing %s: %s", self.name, stop.why)
         outcome = KernelExecutor(self.options, caches, self).trace(tree, stop)
+        if tree.first_plain_run and (size := tree.size_for(arguments)) < math.inf:
+            tree.size = size
         if type(outcome) is RunPlain:
             caches.misses, caches.body_runs = caches.misses - 1, caches.body_runs - 1
         elif tree.effort.obstacle:

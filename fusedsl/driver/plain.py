@@ -22,10 +22,10 @@ from fusedsl.tracing.capture.external import Overwrite, by_way_of_host, swapping
 _log = logging.getLogger("fusedsl")
 
 
-def host_size(args: Any, kwargs: Any) -> float:
+def host_size(arguments: tuple[Any, ...]) -> float:
     """Of the largest argument, or infinite if one is a device array or a tensor. It must be quick."""
     largest = 0
-    for each in (*args, *kwargs.values()):
+    for each in arguments:
         kind: Any = type(each)
         if kind is np.ndarray:
             largest = max(largest, each.size)

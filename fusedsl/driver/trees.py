@@ -6,19 +6,31 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+from fusedsl.driver.plain import host_size
 from fusedsl.support.rounding import clamp
 from fusedsl.tracing.capture.body import Body
 from fusedsl.tracing.effort import RAISED, Effort
+from fusedsl.tracing.replay.steps import Registers
 from fusedsl.tracing.replay.tree import Stretch
 
 FREE_TRACES = 4
 MAX_UNKEPT = 3  # traces in a row that no later call can use. After those, no allowance is left
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
-MIN_SLOW_SEGMENTS = 6
-# A function that is too small to gain is replayed all the same, for a few runs that may lose this much.
-GRACE_LOSS, MIN_GRACE, MAX_GRACE = 150_000, 2, 16
+# A function that is too small to gain is replayed all the same, until it has lost this much.
+GRACE_LOSS = 2_000_000
+# One with many segments loses the most, so its grace is a few runs.
+MANY_SEGMENTS, SHORT_GRACE_LOSS, MIN_GRACE, MAX_SHORT_GRACE = 6, 150_000, 2, 16
+_PAUSED_CALL_COST = 1_500  # of a plain call through the decorator, with a margin for what counts miss
 _UNKEPT_WEIGHT = 10  # a trace that no later call can use
 _MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what an attempt does
+
+
+def _grace(effort: Effort) -> int:
+    if effort.segments < MANY_SEGMENTS:
+        return max(GRACE_LOSS // -effort.gain, MIN_GRACE)
+    if effort.obstacle:
+        return MIN_GRACE
+    return clamp(SHORT_GRACE_LOSS // -effort.gain, MIN_GRACE, MAX_SHORT_GRACE)
 
 
 class Tree:
@@ -31,14 +43,21 @@ class Tree:
         self.pause: float = 0  # how many of the next runs are to be plain
         self.why_plain = ""
         self.first_plain_run: float = 0
-        self.size = 0  # of the largest argument at the latest miss. A pause is not for much larger ones
+        self.size: float = 0  # `size_for` at the latest miss. A pause is not for much larger arrays
         self.effort = Effort()  # of the latest trace
         self.is_self_contained = self._may_pause = True
         self._allowance = self._balance = allowance
         self._traces = self._unkept = self._counted_runs = self._last_pause = 0
 
-    def is_paused_for(self, size: float) -> bool:
-        return bool(self.pause) and self.runs >= self.first_plain_run and size <= 4 * self.size
+    def size_for(self, arguments: Registers) -> float:
+        """Of the largest array that a call starts with, be it an argument or one that the body reads."""
+        traces = self.root.children
+        size = traces[0].largest_array(arguments) if traces and self.first_plain_run else None
+        return host_size(arguments) if size is None else size
+
+    def is_paused_for(self, arguments: Registers) -> bool:
+        is_due = self.pause and self.runs >= self.first_plain_run
+        return self.size_for(arguments) <= 4 * self.size if is_due else False
 
     def note_trace(self, effort: Effort, why: str, *, is_whole: bool) -> None:
         """After a fast-forward, the effort is not that of a whole run."""
@@ -52,12 +71,11 @@ class Tree:
         if self._traces > FREE_TRACES or self._unkept >= MAX_UNKEPT:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
         effort = self.effort
-        is_slow = effort.segments >= MIN_SLOW_SEGMENTS and effort.gain < -effort.plain / 2
+        is_slow = -effort.gain > effort.plain / 2 + _PAUSED_CALL_COST
         if is_slow and self._may_pause and not self.body.surroundings:
-            grace = MIN_GRACE if effort.obstacle else clamp(GRACE_LOSS // -effort.gain, MIN_GRACE, MAX_GRACE)
             self.pause = math.inf
-            self.first_plain_run = min(self.first_plain_run or math.inf, self.runs + grace)
-            self.why_plain = "its many graph breaks leave too few elements between them for kernels to pay"
+            self.first_plain_run = min(self.first_plain_run or math.inf, self.runs + _grace(effort))
+            self.why_plain = "its segments work on too few elements for kernels to pay"
         elif self.first_plain_run:
             self.pause = self.first_plain_run = 0
         if self.root.size() > MAX_STRETCHES:

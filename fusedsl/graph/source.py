@@ -15,7 +15,7 @@ F = TypeVar("F")
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SIGNS |= {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _WRITTEN_OUT = {id(getattr(operator, name)): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
-_WRITTEN_OUT[id(operator.getitem)] = "{}[{}]"
+_WRITTEN_OUT |= {id(operator.getitem): "{}[{}]", id(bool): "not not {}"}
 
 
 def written_as(form: str) -> Callable[[F], F]:

@@ -67,17 +67,27 @@ _MAX_OVERLAP_WORK: Any = 1000  # past this many steps, NumPy's exact test answer
 
 def is_traceable(array: Any) -> bool:
     """Whether kernels can address it as it is."""
-    itemsize = type(array) in ARRAY_TYPES and _element_size(array.dtype)
-    return bool(itemsize) and math.gcd(itemsize, *array.strides) == itemsize
+    return type(array) in ARRAY_TYPES and _is_addressable(array.dtype, array.strides)
 
 
 def needs_staging(array: Any) -> bool:
     """Whether it is a byte-swapped or packed array of numbers, of which kernels take a clean copy."""
-    return type(array) is np.ndarray and not is_traceable(array) and bool(_element_size(native(array.dtype)))
+    return type(array) is np.ndarray and _host_layout(array.dtype, array.strides)[-1]
 
 
 def can_be_input(array: Any) -> bool:
     return is_traceable(array) or needs_staging(array)
+
+
+def _is_addressable(dtype: DType, strides: tuple[int, ...]) -> bool:
+    itemsize = _element_size(dtype)
+    return bool(itemsize) and math.gcd(itemsize, *strides) == itemsize
+
+
+@lru_cache(maxsize=1024)  # a replay asks for each array that it hands to other code
+def _host_layout(dtype: DType, strides: tuple[int, ...]) -> tuple[int, DType, str, bool]:
+    is_staged = not _is_addressable(dtype, strides) and bool(_element_size(native(dtype)))
+    return len(strides), dtype, "cpu", is_staged
 
 
 @lru_cache(maxsize=256)
@@ -95,7 +105,9 @@ def signature_of(array: Any) -> tuple[Hashable, ...]:
 
 def layout_of(array: Any) -> Hashable:
     """All of an array that a trace depends on, whatever its guards say."""
-    return len(array.shape), array.dtype, array.device, needs_staging(array)
+    if type(array) is np.ndarray:
+        return _host_layout(array.dtype, array.strides)
+    return len(array.shape), array.dtype, array.device, False
 
 
 def alignment_of(array: Any) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fusedsl.support.lazy import cached_property
 from fusedsl.support.walks import reachable
 from fusedsl.tracing.replay.steps import Effect, Guard, Launch, Miss, Read, Registers
 from fusedsl.tracing.replay.writing import StretchWriter, registers_in
@@ -61,6 +62,10 @@ class Stretch:
             first_miss = first_miss or outcome
         why, read = first_miss or ("it was the first call", ())
         return Stop(self, registers, why if isinstance(why, str) else why((*registers, *read)))
+
+    @cached_property
+    def largest_array(self) -> Callable[[Registers], int | None]:
+        return StretchWriter(self).size_function()
 
     def _first_run(self, registers: Registers) -> Any:
         """A stretch that no later call comes to is never compiled."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import keyword
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -40,10 +41,7 @@ class StretchWriter:
 
     def function(self) -> Callable[[Registers], Any]:
         stretch, source = self._stretch, self._source
-        if 0 < stretch.first_register <= _MAX_UNPACKED:
-            for at in range(stretch.first_register):
-                source.bind(given(at), f"v{at}")
-            source.line(f"{tuple_of(f'v{at}' for at in range(stretch.first_register))} = given")
+        self._unpack()
         self._steps("given")
         if stretch.result:
             source.line(f"return {source.number(stretch.result[0])}")
@@ -52,6 +50,31 @@ class StretchWriter:
             source.line(f"outcome = {me}.children[0].run(given := given + {tuple_of(self._made)})")
             source.line(f"return {me}.follow(given) if type(outcome) is {source.hold(Miss)} else outcome")
         return source.build()
+
+    def size_function(self) -> Callable[[Registers], int | None]:
+        """One that only reads, and gives the size of the largest ndarray, or None if a check fails."""
+        source, checks = self._source, self._stretch.checks
+        arrays = {at: each.operand.args[0] for at, each in enumerate(checks) if _admits_ndarray(each)}
+        of_arguments = len(list(itertools.takewhile(lambda check: type(check) is Guard, checks)))
+        self._unpack()
+        with source.block("try:"):
+            for check in checks[: max(of_arguments, max(arrays, default=0) + 1)]:
+                if isinstance(check, Guard):
+                    source.line(f"if not {self._test(check)}: return None")
+                else:
+                    self._call(check)
+        source.line("except Exception: return None")
+        source.line("largest = 0")
+        for array in map(source.number, arrays.values()):
+            source.line(f"if {array}.size > largest: largest = {array}.size")
+        source.line("return largest")
+        return source.build()
+
+    def _unpack(self) -> None:
+        if 0 < (count := self._stretch.first_register) <= _MAX_UNPACKED:
+            for at in range(count):
+                self._source.bind(given(at), f"v{at}")
+            self._source.line(f"{tuple_of(f'v{at}' for at in range(count))} = given")
 
     def _steps(self, registers: str) -> None:
         stretch, source = self._stretch, self._source
@@ -99,12 +122,15 @@ class StretchWriter:
         return f"{self._source.hold(Miss)}({self._source.hold(why)}, {read})"
 
     def _guard(self, guard: Guard) -> None:
+        self._source.line(f"if not {self._test(guard)}: return {self._miss(guard.why)}")
+
+    def _test(self, guard: Guard) -> str:
         source = self._source
         expected = (source.refer if guard.test == "==" else source.hold)(guard.expected)
         operand = guard.operand
         is_type = operand.op is type
         value = f"type({source.number(operand.args[0])})" if is_type else source.number(operand)
-        source.line(f"if not {value} {guard.test} {expected}: return {self._miss(guard.why)}")
+        return f"{value} {guard.test} {expected}"
 
     def _lookup(self, launch: Launch) -> None:
         def explain(registers: Registers) -> str:
@@ -188,6 +214,10 @@ class TurnsWriter(StretchWriter):
 
     def _miss(self, why: Explanation) -> str:
         return "state, item"
+
+
+def _admits_ndarray(check: Any) -> TypeGuard[Guard]:
+    return type(check) is Guard and check.operand.op is type and check.expected is np.ndarray
 
 
 def _inlined(function: Any, operands: Sequence[Any], names: list[str]) -> str | None:

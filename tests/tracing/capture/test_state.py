@@ -14,6 +14,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.optimize
 import scipy.special
 import scipy.stats
@@ -23,6 +24,7 @@ from support.marks import heavy_on_cuda
 import fusedsl
 from fusedsl import fuse
 from fusedsl.driver import pipeline
+from fusedsl.support.trees import leaves_of
 
 X = normal(6, dtype=float)
 STEPS = 0
@@ -463,3 +465,66 @@ def test_an_op_whose_result_is_a_view_of_its_own_work_counts_as_work():
     for _ in range(20):
         assert_same(f(state, gate), gates(state, gate))
     assert f.plan(state, gate).kernels
+
+
+@pytest.mark.parametrize("used", [0, 1, 2, 4])
+@pytest.mark.parametrize("kind", [itertools.cycle, itertools.pairwise])
+def test_a_half_used_iterator_that_keeps_its_items_goes_on_with_real_arrays(kind, used):
+    def start(x, state):
+        state.items = kind([x + 1, x * 2, -x])
+        return [next(state.items, None) for _ in range(used)]
+
+    f = fuse(start)
+    for x in (X, X + 1, X + 2):
+        ours, numpys = types.SimpleNamespace(), types.SimpleNamespace()
+        assert_same(f(x, ours), start(x, numpys))
+        assert type(ours.items) is kind
+        got, wanted = (list(itertools.islice(each.items, 7)) for each in (ours, numpys))
+        assert {type(leaf) for leaf in leaves_of(got)} <= {np.ndarray}
+        assert_same(got, wanted)
+    assert f.cache_info().traces == 1
+
+
+def test_a_small_function_runs_plain_once_its_replays_have_lost_enough():
+    def bump(x, at):
+        x[at] += 1
+        return np.sort(x)[at]
+
+    f, ours, numpys = fuse(bump), X.ravel().copy(), X.ravel().copy()
+    for call in range(1000):
+        assert f(ours, call % 3) == bump(numpys, call % 3)
+        assert call > 100 or "runs plain" not in f.last_miss
+    assert "runs plain" in f.last_miss and "too few elements" in f.plan(ours, 0).segments[0].reason
+
+
+def test_a_method_that_runs_plain_on_a_small_object_is_replayed_on_a_large_one():
+    def halving(state):
+        for _ in range(4):
+            state.x = state.x / 2 if state.x.sum() > 0 else state.x
+            state.x = state.x + 1 if state.x.max() < 99 else state.x
+
+    f, small, large = fuse(halving), *(types.SimpleNamespace(x=np.ones(n)) for n in (4, 100_000))
+    for _ in range(20):
+        f(small)
+    assert "runs plain" in f.last_miss and not f.plan(small).kernels and f.plan(large).kernels
+    calls = sum(f.cache_info()[:2])
+    f(large), f(small)
+    assert sum(f.cache_info()[:2]) == calls + 1 and (large.x == 1.9375).all()
+
+
+EVALUATIONS, LATEST = [], None
+
+
+def note_evaluation(t):
+    global LATEST
+    LATEST = t
+    EVALUATIONS.append(t)
+
+
+def test_a_plan_leaves_the_globals_of_a_callback_alone():
+    def integrand(t):
+        note_evaluation(t)
+        return t
+
+    plan = fuse(lambda x: x * scipy.integrate.quad(integrand, 0, 1)[0]).plan(X)
+    assert plan.complete and plan.kernels and not EVALUATIONS and LATEST is None
