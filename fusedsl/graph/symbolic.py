@@ -31,14 +31,16 @@ class Expr(Interned):
         self.serial = next(_serials)  # larger than any operand's, so sorting by it is topological
 
     def __add__(self, other: Size) -> Size:
-        terms = dict(_terms(self))
+        if type(other) is int and other == 0:
+            return self
+        terms = _terms(self)
         for factors, weight in _terms(other).items():
             terms[factors] = terms.get(factors, 0) + weight
         return _polynomial(terms)
 
     def __mul__(self, other: Size) -> Size:
-        if type(other) is int and other == 1:
-            return self
+        if type(other) is int and other in (0, 1):
+            return self if other else 0
         mine, theirs = _terms(self), _terms(other)
         if len(mine) * len(theirs) > MAX_TERMS or max(map(len, mine)) > MAX_TERMS:
             return _intern(operator.mul, (self, other))

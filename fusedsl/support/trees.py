@@ -77,6 +77,9 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """Those that `flatten` finds, without the cost of its structure."""
+    kind: type = type(tree)
+    if not is_container(kind):
+        return [tree]
     leaves: list[Any] = []
     _collect((tree,), leaves, is_leaf)
     return leaves

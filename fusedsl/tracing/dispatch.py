@@ -73,7 +73,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     )
     if not cause:
         try:
-            result = _recorded(session, operation, site, function, args, kwargs)
+            result = _recorded(session, operation, site, function, args, kwargs, operands)
         except NotFusable as refusal:
             cause = f"{operation.name}: {refusal}" if refusal.args else f"{operation.name} has no fusion rule"
     if cause:  # outside the handler, so that NumPy's own errors have no context of ours
@@ -111,10 +111,16 @@ def _elements_touched(session: Session, function: Any, result: Any, operands: li
 
 
 def _recorded(
-    session: Session, operation: Operation, site: Site, function: Any, args: Any, kwargs: Any
+    session: Session,
+    operation: Operation,
+    site: Site,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    operands: list[Any],
 ) -> Any:
     """An op that fails for some data comes after all effects before it, and runs at once inside a `try`."""
-    outside, operands, writes = session.outside, leaves_of((args, kwargs)), session.write_count
+    outside, writes = session.outside, session.write_count
     likeness = rehearse(function, args, kwargs) if rule_for(function) else None
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:

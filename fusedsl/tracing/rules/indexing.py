@@ -65,6 +65,8 @@ def _slice(piece: slice, extent: Any) -> tuple[Any, int, Any]:
     step = 1 if piece.step is None else force(integer(piece.step))
     if not step:
         raise ValueError("slice step cannot be zero")
+    if piece.start is None and piece.stop is None and abs(step) == 1:
+        return 0 if step > 0 else extent - 1, step, extent
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def clamped(bound: Any, default: Any) -> Any:
@@ -78,7 +80,7 @@ def _slice(piece: slice, extent: Any) -> tuple[Any, int, Any]:
     span = stop - start if step > 0 else start - stop
     if piece.start is not None or piece.stop is not None:
         span = max(span, 0)
-    return start, step, (span + abs(step) - 1) // abs(step)
+    return start, step, span if abs(step) == 1 else (span + abs(step) - 1) // abs(step)
 
 
 def basic_view(array: Any, entries: Sequence[Any]) -> Any:
