@@ -44,6 +44,8 @@ def host_target() -> CpuTarget:
             features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
         except RuntimeError:  # LLVM cannot read them on this system; the CPU's name implies a set.
             features = ""
+        # LLVM shuffles bytes with AMD's `insertq`, which was timed at 60 ns on a Zen 3.
+        features = features.replace("+sse4a", "-sse4a")
         return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
