@@ -37,7 +37,7 @@ from fusedsl.support.keys import exact_key
 from fusedsl.tracing.bytecode.outlining import Loop
 from fusedsl.tracing.bytecode.rewriter import IS_KNOWN_VERSION
 from fusedsl.tracing.capture.body import RunPlain, body_of, joined, run_body
-from fusedsl.tracing.effort import PLAN_COST, SEARCH_COST, Effort
+from fusedsl.tracing.effort import SEARCH_COST, Effort
 from fusedsl.tracing.gradients.autograd import Recorded
 from fusedsl.tracing.replay.steps import Miss
 from fusedsl.tracing.replay.tree import Stop
@@ -214,13 +214,13 @@ class KernelExecutor:
         return entry
 
     def _entry(
-        self, templates: Templates, place: int, on_miss: Callable[[], None], inputs: Sequence[Any]
+        self, templates: Templates, place: int, on_miss: Callable[..., None], inputs: Sequence[Any]
     ) -> Entry:
         key = templates, place if self.options.schedule else 0, signatures_of(templates.program, inputs)
         entry = next((each for each in self.caches.entries.get(key, ()) if each.is_steered_by(inputs)), None)
         if entry is None:
-            on_miss()
             entry = self.compile(self.plan(templates, inputs, place), key, inputs)
+            on_miss(entry, inputs)
         entry.used = self.caches.calls
         return entry
 
@@ -246,16 +246,16 @@ class KernelExecutor:
         assert self._tree
         self._tree.charge(SEARCH_COST, "its shapes keep changing")
 
-    def _note_new_shapes(self) -> None:
+    def _note_new_shapes(self, entry: Entry, inputs: Sequence[Any]) -> None:
         self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
         if self._tree:
-            self._tree.charge(PLAN_COST, "its shapes keep changing")
+            self._tree.note_plan(entry.segment_count, plain.host_size(tuple(inputs)))
 
     # Run
 
     def run(self, program: Program, inputs: list[Any], *, last: bool = False) -> Sequence[Any]:
         """Runs a program that was just recorded, or that of a Dask task."""
-        entry = self._entry(self.caches.templates_for(program), self.segment_count, lambda: None, inputs)
+        entry = self._entry(self.caches.templates_for(program), self.segment_count, lambda *_: None, inputs)
         self.segment_count += entry.segment_count
         self.effort.segments += entry.call_count
         if last and self._tree and not self._tree.body.surroundings and not self.caches.loops:

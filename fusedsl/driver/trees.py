@@ -9,12 +9,13 @@ from typing import Any
 from fusedsl.driver.plain import host_size
 from fusedsl.support.rounding import clamp
 from fusedsl.tracing.capture.body import Body
-from fusedsl.tracing.effort import RAISED, Effort
+from fusedsl.tracing.effort import PLAN_COST, RAISED, Effort
 from fusedsl.tracing.replay.steps import Registers
 from fusedsl.tracing.replay.tree import Stretch
 
 FREE_TRACES = 4
 MAX_UNKEPT = 3  # traces in a row that no later call can use. After those, no allowance is left
+MAX_REPLANNED = 4  # the same for runs in a row that need a new plan, if the function has state or breaks
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
 # A function that is too small to gain is replayed all the same, until it has lost this much.
 GRACE_LOSS = 2_000_000
@@ -47,6 +48,7 @@ class Tree:
         self.effort = Effort()  # of the latest trace
         self.is_self_contained = self._may_pause = True
         self._allowance = self._balance = allowance
+        self._planned_in = self._replanned = 0
         self._traces = self._unkept = self._counted_runs = self._last_pause = 0
 
     def size_for(self, arguments: Registers) -> float:
@@ -80,6 +82,16 @@ class Tree:
             self.pause = self.first_plain_run = 0
         if self.root.size() > MAX_STRETCHES:
             self.root.children = ()
+
+    def note_plan(self, segments: int, size: float) -> None:
+        """A trace was fitted to new shapes. State that grows at each call will never come back to them."""
+        if self.runs != self._planned_in:
+            is_next = self.runs == self._planned_in + 1 and not self.is_self_contained
+            self._planned_in, self._replanned = self.runs, self._replanned * is_next + 1
+        if self._replanned >= MAX_REPLANNED and not self.body.surroundings:
+            self._balance = 0
+        self.size = max(self.size, size) if size < math.inf else self.size
+        self.charge(PLAN_COST * max(segments, 1), "its shapes keep changing")
 
     def charge(self, cost: int, why: str, weight: int = 1) -> None:
         gain, self._counted_runs = (self.runs - self._counted_runs) * max(self.effort.gain, 0), self.runs

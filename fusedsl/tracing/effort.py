@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 SEARCH_COST = 5_000  # to find a plan that is not the latest one
 PLAIN_LOOP_COST = 5_000  # to hand a loop to its runner, which then runs it plain
-PLAN_COST = 250_000  # to fit a known program to new shapes
+PLAN_COST = 250_000  # to fit each segment of a known program to new shapes
 RAISED = "it raised"  # the one obstacle that says nothing of later calls
 
 

@@ -528,3 +528,14 @@ def test_a_plan_leaves_the_globals_of_a_callback_alone():
 
     plan = fuse(lambda x: x * scipy.integrate.quad(integrand, 0, 1)[0]).plan(X)
     assert plan.complete and plan.kernels and not EVALUATIONS and LATEST is None
+
+
+def test_a_function_whose_state_grows_at_each_call_soon_runs_plain():
+    def remember(state, row):
+        state.rows = np.vstack([state.rows, row])
+        return state.rows.mean(0)
+
+    f, ours, numpys = fuse(remember), *(types.SimpleNamespace(rows=np.ones((3, 4))) for _ in range(2))
+    for call in range(100):
+        assert_same(f(ours, np.full(4, call / 2)), remember(numpys, np.full(4, call / 2)))
+    assert f.cache_info().misses < 10 and "its shapes keep changing" in f.last_miss
