@@ -14,6 +14,7 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
+from fusedsl.graph.symbolic import product
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
@@ -82,12 +83,13 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
+    by_library = [node for node in operation.results if not cause and node and node.op == "library"]
     if not cause and (elements := _elements_touched(session, function, result, operands)) > 1:
         session.executor.effort.array_ops += 1
         # A library call takes as long with kernels around it.
-        session.executor.effort.elements += (
-            0 if any(n and n.op == "library" for n in operation.results) else elements
-        )
+        session.executor.effort.elements += 0 if by_library else elements
+    for node in by_library:
+        session.note_library_result(product(node.shape) * node.dtype.itemsize)
     if session.tape:
         session.tape.checkpoint(site)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:

@@ -13,7 +13,7 @@ from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import native
 from fusedsl.graph.node import Node
 from fusedsl.graph.program import InputArray, Program
-from fusedsl.graph.symbolic import Expr, given
+from fusedsl.graph.symbolic import Expr, Size, given
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
@@ -25,6 +25,8 @@ from fusedsl.tracing.replay.slots import Slots
 from fusedsl.tracing.replay.steps import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
+
+MIN_LIBRARY_CALLS, MAX_LIBRARY_BYTES = 2, 24 << 20  # past both, a piece ends
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
@@ -168,6 +170,8 @@ class Session(Builder):
         self.first_op = self.op_count
         self.may_fail = False  # whether an op that was recorded raises for some data
         self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
+        self._library_calls = 0
+        self._library_bytes: Size = 0  # of their results, since those last ended a piece
         self._sealed_writes: list[Storage] = []
         self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
 
@@ -325,6 +329,15 @@ class Session(Builder):
             # No rule may look through it, to operands that the writes have changed.
             storage.node = self.graph.alias(node)
             self._claimed.add(storage.node)
+        self.kept = []  # the piece computes them
+
+    def note_library_result(self, nbytes: Size) -> None:
+        """Kernels around many library calls would be merged, and so keep all their arrays at once."""
+        self._library_calls, self._library_bytes = self._library_calls + 1, self._library_bytes + nbytes
+        is_exempt = self.tape or self.executor.deferrer or self._library_calls < MIN_LIBRARY_CALLS
+        if not is_exempt and self.facts.less(MAX_LIBRARY_BYTES, self._library_bytes):
+            self.seal_live()
+            self._library_bytes = 0
 
     def flush(
         self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False
