@@ -16,15 +16,17 @@ from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Operation
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import breaks, methods
-from fusedsl.tracing.arrays import current, fresh, read
+from fusedsl.tracing.arrays import current, fresh, may_leave_to_numpy, read
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import indexing, rule_for
+from fusedsl.tracing.rules.scatters import SPARSE_SHARE
 from fusedsl.tracing.rules.table import axes_of, is_known
 from fusedsl.tracing.session import NotFusable, active
 from fusedsl.tracing.sites import current_site
 
+MIN_COUNTED, MIN_LINES = 1 << 18, 16  # elements and lines of an array, for its mask to be worth counting
 _ALL = slice(None)
 _UNKNOWN_LENGTH = "the length of a boolean selection depends on the data"
 _EXTREMES = (np.max, np.min, np.amax, np.amin)
@@ -74,8 +76,28 @@ class Selection(Proxy):
             if self._base is not None:
                 resolve([self._base])
             elif self._dense is not None:
-                self._become(self._picked())
+                for each in self._with_its_like():
+                    each._become(each._picked())
             return vars(self)[name]
+
+    def _with_its_like(self) -> list[Selection]:
+        """As in `points[mask], labels[mask]`: a break for one would store a whole copy for the other."""
+        token = active.set(self._session)
+        try:
+            others = [
+                each
+                for each in self._session.selections.values()
+                if each is not self and is_lazy(each) and each._after and each._is_untouched()
+                if _same_mask(each._mask, self._mask) and may_leave_to_numpy(each._source)
+            ]
+            for each in [self, *others]:
+                each._dense = each._source if each._is_untouched() else each._dense
+            return [self, *others]
+        finally:
+            active.reset(token)
+
+    def _is_untouched(self) -> bool:
+        return self._source is not None and read(self._source).node is read(self._dense).node
 
     def _become(self, picked: Proxy) -> None:
         self._storage, self._steps, self._order = picked._storage, picked._steps, picked._order
@@ -90,7 +112,7 @@ class Selection(Proxy):
         token = active.set(self._session)
         try:
             operation = Operation(self._session.op_count, "getitem", self._location)
-            if self._source is not None and read(self._source).node is read(self._dense).node:
+            if self._is_untouched():
                 self._dense = self._source  # so that the break need not make the copy
             key = (*[_ALL] * self._axis, self._mask) if self._axis else self._mask
             return breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, operator.getitem, (self._dense, key), {})
@@ -128,6 +150,8 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
         mask, location = _mask_in(args[1], args[0]), current_site().location
         if mask is None:
             return None
+        if _picks_few_columns(args[0], args[1], mask):
+            return _leave_to_numpy
         if function is operator.getitem:
             return lambda: _select(args[0], args[1], mask, location)
         return (lambda: _put_back(*args)) if is_lazy(args[2]) and _same_mask(mask, args[2]._mask) else None
@@ -178,6 +202,30 @@ def _mask_in(key: Any, array: Any) -> Any:
     if is_untraced(mask) or is_untraced(array) or not mask.ndim or breaks.are_known([mask, array]):
         return None
     return None if mask.ndim < array.ndim and is_known(mask) else mask
+
+
+def _picks_few_columns(array: Any, key: Any, mask: Any) -> bool:
+    """Kernels skip rows, but not columns. A mask that is at hand is counted in each call."""
+    session, items = current(), _items(key)
+    if type(array) is not Proxy or type(mask) is not Proxy or items[-1] is not mask or len(items) == 1:
+        return False
+    is_last = len(items) - 1 + mask.ndim == array.ndim or any(item is ... for item in items)
+    is_stored = array._storage.real is not None and mask._storage.real is not None
+    if not (is_last and is_stored and may_leave_to_numpy(array) and mask.device == "cpu"):
+        return False
+    if session.contents(mask._storage).op != "input" or array.size < max(MIN_COUNTED, MIN_LINES * mask.size):
+        return False
+    session.require_unwritten(mask._storage)
+    is_sparse = session.recorder.read(_is_sparse, session.outside.recipes.array(mask))
+    return bool(session.recorder.guard_value(is_sparse, "a mask picks another share of the columns"))
+
+
+def _is_sparse(mask: np.ndarray[Any, Any]) -> bool:
+    return bool(SPARSE_SHARE * np.count_nonzero(mask) < mask.size)
+
+
+def _leave_to_numpy() -> None:
+    raise NotFusable("it picks so few columns that NumPy, which needs no pass over the array, is quicker")
 
 
 def _masked_view(array: Any, key: Any, mask: Any) -> tuple[Any, int]:

@@ -26,6 +26,7 @@ BY_PARTS = ("update", "concatenate")
 MAX_PLAIN_PATCHES = 16  # of an input. So many are stored one by one whatever its size, if nothing reads them
 MAX_COVERING_PATCHES = 64  # they are compared in pairs
 HIDDEN_PASSES = 2  # instructions that take as long as these do hide behind the traffic with memory
+MAX_CHANNELS = 4
 LINE_BYTES, TEST_COST, MIN_SAVING = 64, 3, 1.3
 
 
@@ -35,9 +36,10 @@ class _Prices(NamedTuple):
     instruction: float
     launch: int
     most_wasted: int  # instructions of one patch. The CPU branches around more
+    spread: int  # instructions that find one element of a patch that `_is_spread`
 
 
-_ON_CPU, _ON_GPU = _Prices(1 / 8, 1 << 13, 12), _Prices(1 / 40, 1 << 18, 64)
+_ON_CPU, _ON_GPU = _Prices(1 / 8, 1 << 13, 12, 40), _Prices(1 / 40, 1 << 18, 64, 0)
 
 
 @dataclass(eq=False)
@@ -107,13 +109,30 @@ def _pays(chain: Chain, roots: Roots, readers: Counter[Node], is_stored: bool) -
     wasted = sum(
         (size - roots.size[p]) * (TEST_COST + min(roots.cost[p], prices.most_wasted)) for _, p in patches
     )
+    wasted += size * prices.spread * sum(_is_spread(*each, end, roots, is_stored) for each in patches)
     as_value = size * is_stored + max(wasted * prices.instruction - HIDDEN_PASSES * size, 0)
+    is_read = any(readers[state] > 1 for state in (chain.base, *chain.updates))
+    if chain.home and is_read and any(len(patch.shape) < len(end.shape) for _, patch in patches):
+        as_value += (
+            size  # each point would read a row or a column that others overwrite, so it needs a buffer
+        )
     by_parts = sum(_footprint(*each, chain, roots) + prices.launch for each in patches)
     facts.force(call(_magnitude, product(end.shape), prices.launch))  # a plan serves only sizes like these
     if as_value < MIN_SAVING * by_parts:
         return False
     chain.needs_base = chain.needs_base and not _is_covered(chain, roots, readers)
     return as_value >= MIN_SAVING * (by_parts + size * chain.needs_base)
+
+
+def _is_spread(index_map: IndexMap, patch: Node, whole: Node, roots: Roots, is_stored: bool) -> bool:
+    """Whether a kernel over the whole array would find this patch's elements lane by lane."""
+    peek = roots.facts.peek
+    if whole.shape and 1 < peek(whole.shape[-1]) <= MAX_CHANNELS:  # as the pixels of an image have
+        is_of_bytes = is_stored and whole.op == "update" and whole.dtype.itemsize == 1
+        if is_of_bytes or patch in roots.has_gather:
+            return True
+    lines = [each for each, extent in zip(index_map, whole.shape, strict=True) if peek(extent) > MAX_CHANNELS]
+    return any(abs(peek(step)) > 1 for line in lines[-1:] for _, step in line.steps)  # as in `x[::2]`
 
 
 def _magnitude(size: int, unit: int) -> int:

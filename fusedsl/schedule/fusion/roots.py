@@ -119,6 +119,7 @@ class Roots:
         self.depth: dict[Node, int] = {}
         self.largest_input: dict[Node, int] = {}
         self.finishes_reduction: set[Node] = set()  # the same size as a reduction that it follows
+        self.has_gather: set[Node] = set()
         self._has_function: set[Node] = set()  # such as exp. A sort's long network is best left whole
         for node in self.live:
             operands = list(self.operands(node))
@@ -134,6 +135,8 @@ class Roots:
                 self.largest_input[node] = max(self.largest_input[arg] for arg in operands)
                 if cost_of(node, ()) >= FUNCTION_COST or not self._has_function.isdisjoint(operands):
                     self._has_function.add(node)
+                if node.op == "gather" or not self.has_gather.isdisjoint(operands):
+                    self.has_gather.add(node)
             follows = any(
                 arg in self.finishes_reduction and self.size[arg] == self.size[node] for arg in operands
             )

@@ -172,7 +172,7 @@ class Flat(_Part):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         gate = self._array._session.outside
-        places = gate.call(np.arange, self._array.size)[key]
+        places = gate.call(np.arange, self._array.size)[key].copy()  # a view would have all stored
         if np.ndim(places) or is_number(value) or (is_proxy(value) and not value.ndim):
             np.put(self._array, places, value)
         else:  # which refuses several values for one place

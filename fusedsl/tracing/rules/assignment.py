@@ -89,7 +89,7 @@ def _is_shifted(a: Any, b: Any) -> bool:
 
 
 def _write_where(view: Any, chosen: Any, term: Term) -> None:
-    write(view, read(chosen).where(term.stretched(view._shape), read(view)))
+    write(view, read(chosen).stretched(view._shape).where(term.stretched(view._shape), read(view)))
 
 
 def _hits(view: Any, axis: int, index: Any) -> Any:

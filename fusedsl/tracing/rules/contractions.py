@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedsl.graph.dtypes import FLOAT32, FLOAT64, DType, widened
+from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType, widened
 from fusedsl.graph.node import REUSED
 from fusedsl.graph.views import Coordinate, along
 from fusedsl.tracing.arrays import current, fresh, read, viewed
@@ -26,6 +26,7 @@ MAX_THIN_OVER_PLANES = 96  # the same, where vectors can run along the long side
 MIN_PLANE = 64  # elements in a line along that side
 MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand is loaded once
 MAX_FEW_COLUMNS, MIN_LONG_COLUMN = 3, 1 << 14
+MAX_BOOLEAN_DEPTH = 64
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
 
 
@@ -66,7 +67,8 @@ class Contraction(NamedTuple):
         if self.dtype.kind == "c" or self.size(list(self.extents)) == 0:
             return bool(rows * columns == 1)
         if self.dtype not in (FLOAT32, FLOAT64) and self._is_on_cpu():
-            return True  # NumPy has no BLAS for these
+            # NumPy has no BLAS for these. But it ends a sum of booleans at the first that is true.
+            return not (self.dtype == BOOL and current().executor.may_run_plain and depth > MAX_BOOLEAN_DEPTH)
         if rows == 1 or columns == 1 or rows * columns * depth <= MAX_SMALL_PRODUCT:
             return True
         return any(self._has_small_side(*sides) for sides in ((0, 1), (1, 0)))

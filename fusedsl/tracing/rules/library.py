@@ -13,11 +13,21 @@ from fusedsl.graph.node import LibraryCall, Node
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import Order
 from fusedsl.support.trees import flatten
-from fusedsl.tracing.arrays import as_array, current, fresh, read, require_writeable, write
+from fusedsl.tracing.arrays import (
+    as_array,
+    current,
+    fresh,
+    may_leave_to_numpy,
+    read,
+    require_writeable,
+    write,
+)
 from fusedsl.tracing.numbers import as_size, is_number, peek, symbolic
 from fusedsl.tracing.proxy import is_proxy
 from fusedsl.tracing.rules.table import Rule, axes_of, axis_of, fusable, integer, library_rule, listed, sample
 from fusedsl.tracing.session import NotFusable
+
+MIN_UNCOPIED = 1 << 16  # elements. To copy fewer, and copy them back, costs about what a graph break does
 
 
 def recorded_call(function: Callable[..., Any], args: Any, kwargs: Any) -> LibraryCall | None:
@@ -179,6 +189,8 @@ def mutate(function: Callable[..., Any], target: Any, *args: Any) -> None:
     """A library call that changes `target`, as one that returns a changed copy."""
     if not is_proxy(target) or target.size == 0:  # an empty result is never computed, so could not raise
         raise NotFusable
+    if may_leave_to_numpy(target) and target._storage.real is not None and target.size >= MIN_UNCOPIED:
+        raise NotFusable("NumPy changes a large array in place, and so needs no copy of it")
     require_writeable(target)
     write(target, read(library_result(on_a_copy(function), (target, *args), {}, target.shape, target.dtype)))
 

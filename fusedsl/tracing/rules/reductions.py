@@ -12,11 +12,21 @@ from fusedsl.graph.dtypes import BOOL, FLOAT64, INT64, DType, is_float, part_of,
 from fusedsl.graph.primitives import FOLDS, IDENTITIES
 from fusedsl.graph.terms import Term
 from fusedsl.graph.views import along, as_order
-from fusedsl.tracing.arrays import as_array, fresh, read, term_of, user_number
+from fusedsl.tracing.arrays import (
+    as_array,
+    fresh,
+    is_in_memory,
+    may_leave_to_numpy,
+    read,
+    term_of,
+    user_number,
+)
 from fusedsl.tracing.numbers import compute, is_number, named
+from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, rule
 from fusedsl.tracing.session import NotFusable
 
+MIN_SEARCHED, MIN_SEARCHED_ROW = 1 << 16, 64  # elements of a mask whose `argmax` NumPy finds sooner
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -150,11 +160,23 @@ def _without_dtype(op: str, a: Any, axis: Any = None, *args: Any, **kwargs: Any)
     return _fold(op, a, axis, None, *args, **kwargs)
 
 
+def _is_long_stored_mask(over: Reducing) -> bool:
+    """NumPy stops at the first true or false value of each of its rows, and a kernel reads them all."""
+    mask = over.array
+    if mask.dtype != BOOL or not (may_leave_to_numpy(mask) and is_in_memory(mask)) or mask._order:
+        return False
+    length = math.prod(mask.shape[axis] for axis in over.axes)
+    return bool(mask.ndim - 1 in over.axes and mask.size >= MIN_SEARCHED and length >= MIN_SEARCHED_ROW)
+
+
 def _position(op: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
     if isinstance(axis, tuple):
         raise TypeError("'tuple' object cannot be interpreted as an integer")
     over = Reducing(a, axis, keepdims)
     over.require_elements(f"attempt to get {op} of an empty sequence")
+    if out is None and not over.keepdims and _is_long_stored_mask(over):
+        shape = [extent for at, extent in enumerate(over.array.shape) if at not in over.axes]
+        return library_result(getattr(np, op), (over.array, None if axis is None else -1), {}, shape, INT64)
     term = read(over.array)
     best = over.fold(op, term.cast(np.dtype(np.uint8) if term.dtype == BOOL else widened(term.dtype)))
     return deliver(fresh(over.restored(best) if over.keepdims else best, scalar=True), out)

@@ -1,6 +1,7 @@
 """A write to a part of a large array costs that part, also where it is read back."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -298,3 +299,112 @@ def test_a_write_stands_when_the_next_one_cannot_convert_its_number():
 def test_a_scatter_into_an_argument_fuses_if_it_names_enough_places(count, is_fused):
     plan = check(lambda z, at: np.add.at(z, at, 1), np.zeros(100_000), np.arange(count) * 7 % 100_000)
     assert (not plan.fallbacks) == is_fused
+
+
+def upsample(coarse):
+    fine = np.zeros((2 * len(coarse), 2 * len(coarse)), coarse.dtype)
+    fine[::2, ::2], fine[1::2, 1::2] = coarse, coarse + 1
+    return fine
+
+
+def frame(picture):
+    framed = np.full((len(picture) + 20, len(picture) // 4 + 40, 4), 7, picture.dtype)
+    framed[10:-10, 20:-20] = picture.reshape(len(picture), -1, 4)[::-1]
+    return framed
+
+
+def grade(picture):
+    pixels, table = picture.reshape(-1, 4), np.arange(256, dtype=picture.dtype)[::-1] + picture[0, 0]
+    return np.stack([table[pixels[:, channel]] for channel in range(3)], -1)
+
+
+@pytest.mark.parametrize(("function", "points"), [(upsample, 1 << 18), (frame, 1 << 18), (grade, 1 << 16)])
+def test_parts_that_are_costly_to_find_from_the_whole_are_stored_in_place(function, points):
+    picture = (normal(512, 512) * 50 % 256).astype(np.uint8)
+    assert points_of(check(function, picture, exact=True, again=False))[-1] == points
+
+
+def test_a_column_written_after_masked_rows_needs_no_copy_of_the_array():
+    def revive(x, is_dead):
+        x[is_dead] = 0
+        x[is_dead, 0] = 1
+
+    plan = check(revive, normal(1000, 500), normal(1000) > 2, exact=True, again=False)
+    assert points_of(plan) == [500_000, 1000] and "KiB" not in repr(plan) and "MiB" not in repr(plan)
+
+
+def clear_columns(x, mask):
+    x[:, mask] = 0
+
+
+def sum_columns(x, mask):
+    x[..., mask] *= 2
+    return x[:, mask].max(1)
+
+
+@pytest.mark.parametrize("function", [clear_columns, sum_columns])
+def test_numpy_takes_a_few_columns_and_kernels_take_many(function):
+    fused, x = fuse(function), normal(512, 512)
+    for pitch in (50, 2, 100, 3):
+        mask, ours, numpys = np.arange(512) % pitch == 0, x.copy(), x.copy()
+        np.testing.assert_equal((fused(ours, mask), ours), (function(numpys, mask), numpys))
+        assert ("so few columns" in repr(fused.plan(x, mask))) == (pitch >= 50)
+    assert fused.cache_info().traces == 2
+    assert not check(function, x, np.arange(512) == 3, options={"strict": True}, again=False).fallbacks
+
+
+def test_a_write_that_numpy_makes_needs_no_copy_of_a_large_array():
+    def pin(k, is_fixed):
+        k[is_fixed, is_fixed] = 1
+        k.flat[:: len(k) + 1] *= 2
+
+    plan = check(pin, normal(512, 512), normal(512) > 1, exact=True, again=False)
+    assert max(points_of(plan)) <= 512
+
+
+def test_a_break_for_one_selection_stores_no_whole_copy_for_another():
+    def split(points, labels):
+        near, own = points[labels > 0], labels[labels > 0]
+        count = len(own)
+        points[:] = 0
+        return near.cumsum(0) / count
+
+    plan = check(split, normal(400, 10), normal(400), again=False)
+    assert points_of(plan).count(4000) == 1
+
+
+@pytest.mark.parametrize("search", [np.argmax, np.argmin])
+@pytest.mark.parametrize(("axis", "is_by_numpy"), [(None, True), (1, True), (-1, True), (0, False)])
+def test_numpy_searches_the_rows_of_a_large_stored_mask(search, axis, is_by_numpy):
+    mask = normal(300, 300) > 1
+    assert bool(check(lambda m: search(m, axis) + 1, mask, again=False).fallbacks) == is_by_numpy
+    assert not check(lambda m: search(~m, axis), mask, again=False).fallbacks
+
+
+@pytest.mark.parametrize(("depth", "is_by_numpy"), [(64, False), (65, True)])
+def test_numpy_takes_deep_products_of_booleans(depth, is_by_numpy):
+    plan = check(lambda a, b: ~(a @ b), normal(20, depth) > 1, normal(depth, 30) > 1, again=False)
+    assert bool(plan.fallbacks) == is_by_numpy
+
+
+def in_batches(x, w):
+    return [np.tanh((x + k) @ w).sum() for k in range(12)]
+
+
+def summed_sorts(x, w):
+    total = 0
+    for k in range(12):
+        total = total + np.sort((x + k) @ w)
+    return total
+
+
+@pytest.mark.parametrize("function", [in_batches, summed_sorts])
+def test_library_calls_in_an_unrolled_loop_do_not_keep_all_their_arrays(function):
+    fused, x, w = fuse(function), normal(8192, 32, dtype=float), normal(32, 256, dtype=float)
+    fused(x[:10], w)  # a trace for small arrays must not serve large ones
+    np.testing.assert_allclose(fused(x, w), function(x, w), rtol=1e-9, atol=1e-9)
+    tracemalloc.start()
+    fused(x, w)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 1 < peak / (len(x) * 256 * 8) < 7
