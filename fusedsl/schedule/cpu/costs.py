@@ -218,6 +218,9 @@ def _weigh(body: Body, layout: Layout, lanes: int, axes: Axes, across: bool, til
     by_lane |= any(
         value.op == "gather" and varying[value.args[1]] & 1 << axes.vector for value in body.values
     )
+    by_lane |= profile(body).itemsize <= 2 and any(
+        layout.strides(store.access)[axes.vector] not in (0, 1, -1) for store in body.stores
+    )
     shares = axes.neighbour is not None and any(
         value.op == "load" and along & 1 << axes.vector and along & swept and not along & 1 << axes.neighbour
         for value, along in zip(body.values, varying, strict=True)
