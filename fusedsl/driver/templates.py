@@ -20,7 +20,7 @@ from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
 from fusedsl.schedule.fusion.controls import Controls
 from fusedsl.schedule.fusion.planner import plan_program
 from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, Operand, memories_made
-from fusedsl.schedule.loops.geometry import simplified_geometry
+from fusedsl.schedule.loops.geometry import ordered, simplified_geometry
 from fusedsl.schedule.loops.lowering import element_of
 from fusedsl.schedule.loops.nest import Nest
 
@@ -143,6 +143,7 @@ class Template:
             farthest = max(map(abs, displacements), default=0)
             body = symbolic.body
             geometry = simplified_geometry(body, extents, symbolic.reduced, accesses, alignments, farthest)
+            geometry = ordered(geometry, step.direction) if step.direction else geometry
             is_cold = any(is_part(given[m.slot]) for m in symbolic.memories if m.slot is not None)
             nest = Nest(body, geometry._replace(fixed_scalars=fixed_scalars, is_cold=is_cold))
             backend = backend_for(step.device, None if step.device == "cpu" else arch)

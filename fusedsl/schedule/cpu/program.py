@@ -281,7 +281,7 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget, threads: in
             round_up(_entries(program, work, array) * ITEMSIZE[array.dtype], CACHE_LINE) + CACHE_LINE
         )
 
-    worth_threads = wanted_tasks(body, geometry, target) >= PARALLEL_TASKS
+    worth_threads = wanted_tasks(body, geometry, target) >= PARALLEL_TASKS and not geometry.is_ordered
     phases = []
     for phase in program.phases:
         tasks = _tasks(work, phase)

@@ -102,7 +102,10 @@ class _Planner:
         direct = in_place_writes(self.program, self.facts, stage.writes, steps, homes)
         if direct:
             steps, _ = self._steps(segmenter, targets, direct)
-        copies = [self._copy(write, targets, segmenter) for write in stage.writes if write not in direct]
+        stored = {write.value for write in direct}
+        copies = [
+            self._copy(write, targets, segmenter) for write in stage.writes if write.value not in stored
+        ]
         return [*map(EmptyStep, stage.blanks), *steps, *copies]
 
     def _allocate(self, node: Node, device: str, order: Order) -> Place:
@@ -150,7 +153,8 @@ class _Planner:
             if nest.body.stores:
                 homes |= dict.fromkeys(step.members, (len(steps), step))
                 operations = self._operations(nest.nodes, step, roots)
-                steps.append(KernelStep(step.device, operations, step.reason, step.shape, nest))
+                direction = next((w.direction for w in direct if w.direction and w.value in step.members), 0)
+                steps.append(KernelStep(step.device, operations, step.reason, step.shape, nest, direction))
         return steps, homes
 
     def _operations(self, nodes: Iterable[Node], segment: Segment, roots: Roots) -> list[Operation]:

@@ -19,6 +19,7 @@ class KernelStep:
     reason: Reason | None
     shape: Shape  # of its loops, as the user would write it
     nest: SymbolicNest
+    direction: int = 0  # 1 or -1 if its one loop must go up or down in order, as a shift in place does
 
 
 @dataclass

@@ -15,6 +15,7 @@ from fusedsl.schedule.fusion.steps import KernelStep, LibraryStep, Step, memorie
 from fusedsl.schedule.loops.indices import Affine, bounds, counter
 from fusedsl.schedule.loops.memory import Place
 
+MAX_ORDERED_VALUES = 8  # an ordered kernel has one thread, so a longer one does better with a buffer
 Box = tuple[tuple[Size, Size], ...]  # a part's first and last coordinate along each axis; () if unknown
 
 
@@ -22,6 +23,7 @@ class Write(NamedTuple):
     value: Node  # a private copy
     target: Place  # all or part of an array that exists already
     box: Box = ()
+    direction: int = 0  # 1 or -1 if it is safe in place only with its points taken up or down the line
 
 
 def private_copy(node: Node, device: str) -> Node:
@@ -64,6 +66,7 @@ def in_place_writes(
     risky = (at for at, step in enumerate(steps) if _may_fail(step))
     last_risk = max(risky, default=-1)
     earlier: list[tuple[Write, int]] = []  # with their steps, for writes that overlap keep their order
+    directions: dict[int, int] = {}  # by step
     direct = []
     for write in writes:
         memory = write.target.memory
@@ -75,17 +78,14 @@ def in_place_writes(
             for other, step in earlier
             if other.target.memory is memory and not are_apart(write.box, other.box, facts)
         )
-        is_safe = (
-            segment is not None
-            and at > max(last_risk, -1, *overlapping, *aliases)
-            and (
-                last_read.get(memory, -1) < at
-                or (last_read[memory] == at and _lines_up(write, segment, steps[at]))
-            )
-        )
-        earlier.append((write, at if is_safe else len(steps)))
-        if is_safe:
-            direct.append(write)
+        direction = None
+        if segment and at > max(last_risk, -1, *overlapping, *aliases) and last_read.get(memory, -1) <= at:
+            direction = _safe_direction(write, segment, steps[at]) if last_read.get(memory) == at else 0
+        if direction and directions.setdefault(at, direction) != direction:
+            direction = None
+        earlier.append((write, len(steps) if direction is None else at))
+        if direction is not None:
+            direct.append(write._replace(direction=direction))
     return direct
 
 
@@ -95,24 +95,35 @@ def _may_fail(step: Step) -> bool:
     return isinstance(step, KernelStep) and bool(step.nest.errors)
 
 
-def _lines_up(write: Write, segment: Segment, step: Step) -> bool:
-    """Whether each point reads, of all that is written, just the element that it overwrites."""
+def _safe_direction(write: Write, segment: Segment, step: Step) -> int | None:
+    """0 if each point reads, of all that is written, just the element that it overwrites.
+
+    1 or -1 if it reads only what later points overwrite, as in a shift, when they are taken that way.
+    """
     assert isinstance(step, KernelStep)
-    member = segment.members[write.value]
+    member, facts = segment.members[write.value], segment.facts
     if member.level != "point" or write.value.dtype.kind == "c":
-        return False
+        return None
     body, memory = step.nest.body, write.target.memory
-    position = write.target.position(tuple(counter(axes, segment.facts) for axes in member.dims), 0)
+    position = write.target.position(tuple(counter(axes, facts) for axes in member.dims), 0)
     gathered = {value.attr for value in body.values if value.op == "gather"}
-    return all(
-        at not in gathered
-        and (
-            address.position == position
-            or (write.box and _never_meet(address.position, position, segment.facts))
-        )
-        for at, address in enumerate(step.nest.addresses)
-        if address.memory is memory
-    )
+    own = {at: each.position for at, each in enumerate(step.nest.addresses) if each.memory is memory}
+    if not gathered.isdisjoint(own):
+        return None
+    others = [
+        each
+        for each in own.values()
+        if each != position and not (write.box and _never_meet(each, position, facts))
+    ]
+    if not others:
+        return 0
+    is_line = len(step.nest.extents) == len(position.terms) == 1 and body.kind == "pointwise"
+    is_cheap = step.device == "cpu" and len(body.values) <= MAX_ORDERED_VALUES and not body.scatters
+    if not (is_line and is_cheap and all(each.terms == position.terms for each in others)):
+        return None
+    is_rising = facts.less(0, position.terms[0][1])
+    ways = {1 if facts.less(position.constant, each.constant) == is_rising else -1 for each in others}
+    return ways.pop() if len(ways) == 1 else None
 
 
 def _never_meet(a: Affine, b: Affine, facts: Facts) -> bool:

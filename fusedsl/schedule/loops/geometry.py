@@ -29,6 +29,15 @@ def simplified_geometry(
     return geometry_of(axes, any(reduced), offsets, alignments, displacement)
 
 
+def ordered(geometry: Geometry, direction: int) -> Geometry:
+    """For one loop, whose points must be taken from the first (1) or from the last (-1)."""
+    last = geometry.extents[0] - 1
+    backwards = (Access(offset + last * stride, (-stride,)) for offset, (stride,) in geometry.accesses)
+    return geometry._replace(
+        accesses=geometry.accesses if direction > 0 else tuple(backwards), is_ordered=True
+    )
+
+
 def geometry_of(
     axes: Iterable[Loop], folds: bool, offsets: Sequence[int], alignments: tuple[int, ...], displacement: int
 ) -> Geometry:

@@ -192,6 +192,7 @@ class Geometry(NamedTuple):
     fixed_scalars: tuple[tuple[int, Any], ...] = ()
     # It takes parts of larger host arrays, as a loop over rows does, so none is in cache.
     is_cold: bool = False
+    is_ordered: bool = False  # its points are taken in order, so by one thread
 
     @property
     def rows(self) -> int:

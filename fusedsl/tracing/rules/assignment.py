@@ -12,15 +12,12 @@ import numpy as np
 
 from fusedsl.graph.dtypes import BOOL, FLOAT64, DType, is_float
 from fusedsl.graph.terms import Term
-from fusedsl.runtime.arrays import is_same_array, may_overlap
 from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import (
     as_array,
     can_write,
     current,
     fresh,
-    is_in_memory,
-    may_leave_to_numpy,
     read,
     require_writeable,
     term_of,
@@ -42,9 +39,6 @@ from fusedsl.tracing.rules.indexing import (
 )
 from fusedsl.tracing.rules.table import along_axis, axis_of, is_known, known_values, rule, sample, unless
 from fusedsl.tracing.session import NotFusable
-from fusedsl.tracing.storage import evaluated_view
-
-MIN_SHIFT = 1 << 14  # elements. A shorter one loses less in a second pass than in a graph break
 
 
 def _stored(value: Any, dtype: DType) -> Term:
@@ -71,23 +65,6 @@ def _stored_by_slice(value: Any, dtype: DType) -> Term:
     return term.checked(outside, OverflowError, f"a value is out of bounds for {dtype}").cast(dtype)
 
 
-def _refuse_if_long_shift(view: Any, value: Any) -> None:
-    """Kernels need a buffer for `x[:-1] = x[1:]`. NumPy moves one line in place, in half the time."""
-    is_own = is_proxy(value) and value._storage is view._storage and value.ndim == view.ndim == 1
-    if not (is_own and may_leave_to_numpy(view) and is_in_memory(view) and view.size >= MIN_SHIFT):
-        return
-    session = current()
-    base, value_of = view._storage.real, session.facts.peek
-    lines = (evaluated_view(base, x._steps, value_of, writeable=True) for x in (view, value))
-    if session.recorder.choose(lambda: _is_shifted(*lines)):
-        raise NotFusable("it shifts a line within one array, which NumPy does with no buffer")
-
-
-def _is_shifted(a: Any, b: Any) -> bool:
-    is_dense = a.strides == b.strides == (a.dtype.itemsize,)
-    return is_dense and may_overlap(a, b) and not is_same_array(a, b)
-
-
 def _write_where(view: Any, chosen: Any, term: Term) -> None:
     write(view, read(chosen).stretched(view._shape).where(term.stretched(view._shape), read(view)))
 
@@ -112,7 +89,6 @@ def setitem(array: Any, key: Any, value: Any) -> None:
             raise NotFusable("its value has more axes than its target")
         term = _stored_by_slice(value, view.dtype)
         if not arrays:
-            _refuse_if_long_shift(view, value)
             return write(view, term)
         scatters.refuse_if_sparse(view, 1, math.prod(view.shape[axis] for axis in axes), is_scatter=False)
         rest = [extent for axis, extent in enumerate(view.shape) if axis not in axes]

@@ -165,28 +165,32 @@ def test_numpy_writes_a_few_scattered_places_of_a_large_argument(function):
     check(function, *arguments, options={"strict": True})
 
 
-def push(line, value):
-    line[:-1] = line[1:]
-    line[-1] = value
+SHIFTS = {  # with the count of kernels
+    "x[:-1] = x[1:]": 1,
+    "x[3:] = x[:-3]": 1,
+    "x[1:] += x[:-1]": 1,
+    "x[:-40] = x[1:-39] * x[40:]": 1,
+    "x[::-1][1:] = x[::-1][:-1]": 1,
+    "x[2::2] = x[:-2:2]": 1,
+    "x[1:] = x[:-1] + np.arange(len(x) - 1)": 1,
+    "x[1:] = x[:-1]; y[1:] = y[:-1]": 1,
+    "x[1:] = x[:-1]; y[:-1] = y[1:]": 2,
+    "x[1:-1] = x[2:] + x[:-2]": 2,
+    "x[1:] = x[:-1] - x[5]": 2,
+    "x[:] = x[::-1]": 2,
+}
 
 
-def delay(line, value):
-    line[3:] = line[:-3]
-    return line * value
-
-
-@pytest.mark.parametrize("function", [push, delay])
-def test_numpy_shifts_a_long_line_in_place(function):
-    assert "no buffer" in check(function, normal(1 << 15), 2.0, exact=True).fallbacks[0].reason
-    assert not check(function, normal(100), 2.0, exact=True).fallbacks
-    check(function, normal(1 << 15), 2.0, exact=True, options={"strict": True})
-
-
-def test_a_copy_between_parts_of_a_line_that_lie_apart_still_fuses():
-    def repeat(line):
-        line[: len(line) // 2] = line[-(len(line) // 2) :]
-
-    assert not check(repeat, normal(1 << 16), exact=True).fallbacks
+@pytest.mark.parametrize("dtype", [np.float64, np.uint8])
+@pytest.mark.parametrize("statement", SHIFTS)
+def test_a_line_that_reads_to_one_side_is_written_in_place_and_in_order(statement, dtype):
+    names = {"np": np}
+    exec(f"def shift(x, y): {statement}", names)
+    for size in (77, 1_000_003):
+        x, y = (normal(2, size, dtype=float) * 50 % 256).astype(dtype)
+        plan = check(names["shift"], x.copy(), y.copy(), exact=True, again=False)
+        assert not plan.fallbacks
+        assert dtype is np.uint8 or len(plan.kernels) == SHIFTS[statement]  # integers are cut at other places
 
 
 def test_they_still_fuse_with_an_array_that_is_computed_anyway():
