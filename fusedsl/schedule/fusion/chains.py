@@ -111,17 +111,22 @@ def _pays(chain: Chain, roots: Roots, readers: Counter[Node], is_stored: bool) -
     )
     wasted += size * prices.spread * sum(_is_spread(*each, end, roots, is_stored) for each in patches)
     as_value = size * is_stored + max(wasted * prices.instruction - HIDDEN_PASSES * size, 0)
-    is_read = any(readers[state] > 1 for state in (chain.base, *chain.updates))
-    if chain.home and is_read and any(len(patch.shape) < len(end.shape) for _, patch in patches):
-        as_value += (
-            size  # each point would read a row or a column that others overwrite, so it needs a buffer
-        )
+    as_value += size * _reads_across(chain, readers)  # for a buffer
     by_parts = sum(_footprint(*each, chain, roots) + prices.launch for each in patches)
     facts.force(call(_magnitude, product(end.shape), prices.launch))  # a plan serves only sizes like these
     if as_value < MIN_SAVING * by_parts:
         return False
     chain.needs_base = chain.needs_base and not _is_covered(chain, roots, readers)
     return as_value >= MIN_SAVING * (by_parts + size * chain.needs_base)
+
+
+def _reads_across(chain: Chain, readers: Counter[Node]) -> bool:
+    """Whether points of an input would read what others overwrite: a row, a column or a shifted line."""
+    states = (chain.base, *chain.updates)
+    patches, rank = [patch for each in chain.updates for _, patch in patches_of(each)], len(chain.end.shape)
+    is_shift = rank == 1 and any(patch.op == "view" and patch.args[0] in states for patch in patches)
+    is_read = any(readers[state] > 1 for state in states)
+    return bool(chain.home) and (is_shift or (is_read and any(len(each.shape) < rank for each in patches)))
 
 
 def _is_spread(index_map: IndexMap, patch: Node, whole: Node, roots: Roots, is_stored: bool) -> bool:

@@ -193,6 +193,16 @@ def test_a_line_that_reads_to_one_side_is_written_in_place_and_in_order(statemen
         assert dtype is np.uint8 or len(plan.kernels) == SHIFTS[statement]  # integers are cut at other places
 
 
+def test_a_shifted_line_that_is_read_back_needs_no_buffer():
+    def push(line, value):
+        line[:-1] = line[1:]
+        line[-1] = value
+        return line[0], line.max()
+
+    plan = check(push, normal(1 << 20), 2.0, exact=True, again=False)
+    assert points_of(plan)[0] == (1 << 20) - 1 and "MiB" not in repr(plan)
+
+
 def test_they_still_fuse_with_an_array_that_is_computed_anyway():
     def distances(x):
         gaps = abs(x[:, None] - x)
