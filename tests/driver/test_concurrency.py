@@ -65,7 +65,8 @@ def test_sixteen_threads_call_compile_and_evict_at_once(device, monkeypatch, tmp
             fusedsl.empty_pools()
 
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(work, range(1, 240)))
+        list(pool.map(work, range(1, 201)))
+        list(pool.map(work, range(201, 240)))  # these clear no cache, which a slow thread might do last
     assert [f.cache_info().currsize for f in functions] == [3, 3]
 
 
