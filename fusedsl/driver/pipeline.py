@@ -249,7 +249,9 @@ class KernelExecutor:
     def _note_new_shapes(self, entry: Entry, inputs: Sequence[Any]) -> None:
         self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
         if self._tree:
-            self._tree.note_plan(entry.segment_count, plain.host_size(tuple(inputs)))
+            arrays, labels = entry.key[0].program.arrays, self._tree.body.labels
+            shapes = tuple(inputs[slot].shape for slot, array in arrays.items() if array.name in labels)
+            self._tree.note_plan(entry.segment_count, plain.host_size(tuple(inputs)), shapes)
 
     # Run
 

@@ -15,7 +15,7 @@ from fusedsl.tracing.replay.tree import Stretch
 
 FREE_TRACES = 4
 MAX_UNKEPT = 3  # traces in a row that no later call can use. After those, no allowance is left
-MAX_REPLANNED = 4  # the same for runs in a row that need a new plan, if the function has state or breaks
+MAX_REPLANNED = 4  # the same for runs in a row that need a new plan, though their arguments are alike
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
 # A function that is too small to gain is replayed all the same, until it has lost this much.
 GRACE_LOSS = 2_000_000
@@ -48,8 +48,8 @@ class Tree:
         self.effort = Effort()  # of the latest trace
         self.is_self_contained = self._may_pause = True
         self._allowance = self._balance = allowance
-        self._planned_in = self._replanned = 0
-        self._traces = self._unkept = self._counted_runs = self._last_pause = 0
+        self._planned: tuple[int, Hashable] = 0, None  # the latest run that needed a plan, and its shapes
+        self._traces = self._unkept = self._replanned = self._counted_runs = self._last_pause = 0
 
     def size_for(self, arguments: Registers) -> float:
         """Of the largest array that a call starts with, be it an argument or one that the body reads."""
@@ -83,11 +83,11 @@ class Tree:
         if self.root.size() > MAX_STRETCHES:
             self.root.children = ()
 
-    def note_plan(self, segments: int, size: float) -> None:
-        """A trace was fitted to new shapes. State that grows at each call will never come back to them."""
-        if self.runs != self._planned_in:
-            is_next = self.runs == self._planned_in + 1 and not self.is_self_contained
-            self._planned_in, self._replanned = self.runs, self._replanned * is_next + 1
+    def note_plan(self, segments: int, size: float, argument_shapes: Hashable) -> None:
+        """A trace was fitted to new shapes. Those of arguments tend to come again, and those of state not."""
+        if self.runs != self._planned[0]:
+            is_next = self._planned == (self.runs - 1, argument_shapes) and not self.is_self_contained
+            self._planned, self._replanned = (self.runs, argument_shapes), self._replanned * is_next + 1
         if self._replanned >= MAX_REPLANNED and not self.body.surroundings:
             self._balance = 0
         self.size = max(self.size, size) if size < math.inf else self.size

@@ -539,3 +539,13 @@ def test_a_function_whose_state_grows_at_each_call_soon_runs_plain():
     for call in range(100):
         assert_same(f(ours, np.full(4, call / 2)), remember(numpys, np.full(4, call / 2)))
     assert f.cache_info().misses < 10 and "its shapes keep changing" in f.last_miss
+
+
+def test_a_function_with_state_learns_each_shape_of_its_arguments():
+    def accumulate(state, batch):
+        state.total = state.total + np.tanh(batch).sum(0)
+
+    f, state = fuse(accumulate), types.SimpleNamespace(total=np.zeros(4))
+    for rows in [*range(20, 40)] * 2:
+        f(state, np.zeros((rows, 4)))
+    assert f.cache_info()[:3] == (20, 20, 1) and not state.total.any()
