@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.tracing import methods
+from fusedsl.tracing import methods, selections
 from fusedsl.tracing.rules import contractions, reductions, scatters, special, ufuncs
 from fusedsl.tracing.rules.differences import MAX_TAPS
 from fusedsl.tracing.rules.joining import MAX_PIECES
@@ -84,6 +84,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `x[indices]`, `x[i, j]`, `x[np.argmax(y)]` | Fused; a bad index raises `IndexError` and reads nothing outside the array |
 | `x[mask] = scalar`, `x[mask] = values`, `x[mask] = f(y[mask])` | Fused, also where the mask picks rows or columns |
 | `x[mask].sum()`, `points[labels == k].mean(0)`, `x[:, mask].max(1)` | Fused |
+| `x[:, mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} columns | Graph break: NumPy reads only those columns. Each call counts the mask, and `strict=True` fuses it |
 | `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data |
 | `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
@@ -108,7 +109,7 @@ the rest go to BLAS or a GPU library. `python benchmarks/contractions.py` times 
 | One side has at most {thin} elements | `points @ rotation.T` |
 | One side has at most {planar}, and the other's long axis is its last in memory and the result's | `np.einsum("qxy,qd->dxy", f, directions)` |
 | Each matrix of a batch takes at most {small} multiplications | `np.einsum("nki,nkj->nij", f, f)` for 3 by 3 |
-| NumPy has no BLAS for the type, on the CPU | Integers, float16 |
+| NumPy has no BLAS for the type, on the CPU | Integers, float16. Not booleans with sums of over {boolean} terms, which NumPy ends at the first true one |
 
 Complex products fuse only as inner products, or as an `einsum` in which one array has every axis.
 
@@ -140,6 +141,7 @@ The draws of [`fusedsl.random`](random.md) fuse. NumPy's generators run outside 
 |---|---|---|
 | `matmul`, `dot`, `inner`, `tensordot`, `einsum`, `cov`, `corrcoef` | No [thin](#products) side | Library call |
 | `sort`, `median` | More than {sorted} elements along the axis, or a stable sort of floats | Library call |
+| `argmin`, `argmax` | Along rows of {searched_row} or more of a stored host mask of {searched:,} elements or more, as NumPy stops at the answer | Library call |
 | `partition` | More than {sorted} elements along the axis | Graph break |
 | `bincount` | Its length depends on the data | Kernels, with a graph break for the length |
 | `allclose`, `array_equal` | They return a Python `bool` | One kernel, then a graph break |
@@ -204,6 +206,10 @@ def render() -> str:
         scipy=listing("digamma" if name == "psi" else name for name in (*special.UFUNCS, *special.FUNCTIONS)),
         at=listing(ufunc.__name__ for ufunc in scatters.AT_UFUNCS),
         sorted=MAX_SORTED,
+        counted=selections.MIN_COUNTED,
+        searched=reductions.MIN_SEARCHED,
+        searched_row=reductions.MIN_SEARCHED_ROW,
+        boolean=contractions.MAX_BOOLEAN_DEPTH,
         sparse=scatters.SPARSE_SHARE,
         in_memory=scatters.SPARSE_SHARE_IN_MEMORY,
         thin=contractions.MAX_THIN_MATRIX,

@@ -233,11 +233,17 @@ def test_interleaved_columns_are_updated_in_place_by_one_kernel(device):
     check(columns, normal(1000, 3), device=device, kernels=1)
 
 
-def test_columns_that_meet_in_memory_go_through_a_buffer():
+def test_columns_that_meet_in_memory_go_in_order_or_through_a_buffer():
     def shifted(a):
         a[1:, 0] = a[:-1, 2] + a[:-1, 0]
 
-    plan = check(shifted, normal(5000, 3), exact=True)
+    def from_both_sides(a):
+        a[1:-1, 0] = a[:-2, 2] + a[:-2, 0] + a[2:, 0]
+
+    assert (
+        check(shifted, normal(5000, 3), exact=True, kernels=1).segments[0]._scheduled.nest.geometry.is_ordered
+    )
+    plan = check(from_both_sides, normal(5000, 3), exact=True)
     assert "copies the new values" in plan.segments[-1].reason
 
 
