@@ -111,6 +111,10 @@ the rest go to BLAS or a GPU library. `python benchmarks/contractions.py` times 
 | Each matrix of a batch takes at most {small} multiplications | `np.einsum("nki,nkj->nij", f, f)` for 3 by 3 |
 | NumPy has no BLAS for the type, on the CPU | Integers, float16. Not booleans with sums of over {boolean} terms, which NumPy ends at the first true one |
 
+On the CPU, BLAS also makes a product of a vector with {blas:,} or more dense floats, if nothing would fuse with it.
+It does not where the matrix has short lines (under {summed_line} elements if they are summed, or else {kept_line}), nor beside another large
+kernel, which would have to share the cores with BLAS's threads.
+
 Complex products fuse only as inner products, or as an `einsum` in which one array has every axis.
 
 ## scipy.special
@@ -212,6 +216,9 @@ def render() -> str:
         boolean=contractions.MAX_BOOLEAN_DEPTH,
         sparse=scatters.SPARSE_SHARE,
         in_memory=scatters.SPARSE_SHARE_IN_MEMORY,
+        blas=contractions.MIN_BLAS_ELEMENTS,
+        summed_line=contractions.MIN_BLAS_SUMMED_LINE,
+        kept_line=contractions.MIN_BLAS_KEPT_LINE,
         thin=contractions.MAX_THIN_MATRIX,
         planar=contractions.MAX_THIN_OVER_PLANES,
         small=contractions.MAX_SMALL_PRODUCT,

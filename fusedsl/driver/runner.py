@@ -9,7 +9,7 @@ from typing import Any
 from fusedsl.backends import backend_for
 from fusedsl.graph.program import Program
 from fusedsl.graph.source import Source, tuple_of
-from fusedsl.graph.symbolic import Expr, mark_dependents
+from fusedsl.graph.symbolic import Expr, call, mark_dependents, pack
 from fusedsl.runtime.launching import Allocation
 from fusedsl.schedule.fusion.steps import (
     KernelStep,
@@ -79,7 +79,7 @@ class RunnerSource:
         return self.fixed.setdefault(number, f"fixed{len(self.fixed)}")
 
     def _numbers(self, numbers: Iterable[Any]) -> str:
-        return tuple_of(map(self._number, numbers))
+        return self._number(call(pack, *numbers))
 
     def _statement(self, step: Step) -> str:
         refer = self._source.refer
@@ -95,20 +95,16 @@ class RunnerSource:
             leaves = tuple_of(
                 self._operand(x) if type(x) is Operand else self._number(x) for x in step.leaves
             )
-            layouts = tuple_of(self._layout(memory) for memory in memories_made(step))
+            layouts = self._numbers(map(_layout_of, memories_made(step)))
             self._launches += 1
             return f"{tuple_of(made)} = launch{self._launches - 1}({leaves}, {layouts})"
         backend = self._backend(step.result.device)
         if isinstance(step, UploadStep):
             return f"{made[0]} = {backend}.upload({self._name(step.source)})"
-        return f"{made[0]} = {backend}.empty({refer(Allocation)}{self._layout(step.result)})"
+        return f"{made[0]} = {backend}.empty({refer(Allocation)}(*{self._number(_layout_of(step.result))}))"
 
     def _backend(self, device: str) -> str:
         return f"{self._source.refer(backend_for)}({self._source.refer(device)})"
-
-    def _layout(self, memory: Memory) -> str:
-        fields = self._numbers(memory.shape), self._numbers(memory.strides), self._source.refer(memory.dtype)
-        return tuple_of(fields)
 
     def _operand(self, operand: Operand) -> str:
         memory, strides, offset = operand.place
@@ -122,6 +118,10 @@ class RunnerSource:
             self._source.refer(memory.dtype),
         )
         return f"{self._backend(memory.device)}.view({', '.join(fields)})"
+
+
+def _layout_of(memory: Memory) -> Any:
+    return call(pack, call(pack, *memory.shape), call(pack, *memory.strides), memory.dtype)
 
 
 def _raise_flagged(step: KernelStep, flags: Any) -> None:

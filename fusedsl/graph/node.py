@@ -80,6 +80,7 @@ class Operation:
     variable: str = ""  # what the user assigned its result to
     call: LibraryCall | None = None  # how NumPy would run it, where it need not be fused
     results: tuple[Node | None, ...] = ()  # of `call`; None for one that an earlier operation made
+    if_alone: str = ""  # why `call` should run, if nothing would fuse with it
     may_fail: bool = False  # for some data. All writes to inputs in its piece come after it
 
 

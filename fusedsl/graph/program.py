@@ -65,7 +65,9 @@ class Program:
             for n in self.graph.nodes
         )
         origins = tuple(op and op.index - self.first_op for op in self.graph.origins)
-        operations = tuple((op.name, op.location, call_key(op.call)) for op in self.graph.operations)
+        operations = tuple(
+            (op.name, op.location, call_key(op.call), op.if_alone) for op in self.graph.operations
+        )
         pieces = tuple(
             (tuple((n.id, order) for n, order in piece.results), tuple((k, n.id) for k, n in piece.writes))
             for piece in self.pieces

@@ -197,8 +197,6 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     shares = shares and _stores_only_rows(body) and profile(body).instructions <= ROW_TILE_INSTRUCTIONS
     tiled = way.across and steps > UNTILED_STEPS and _streams_along_sweep(body, layout, axes) and not shares
     width = min(extent, tile_rows(body, tiled)) if way.across else 1
-    if tiled and body.kind == "reduction" and width * itemsize >= PAGE_BYTES and target.follows_many_streams:
-        prefetch = False
     if body.kind == "pointwise":
         split = tiled or (not way.across and (not axes.outer or steps >= SPLIT_POINTS))
     elif body.scans:
@@ -212,6 +210,9 @@ def _complete(nest: Nest, target: CpuTarget, way: Way) -> CpuSchedule:
     save = bool(saved) and held * sum(ITEMSIZE[body.values[at].dtype] for at in saved) <= MAX_SAVED_BYTES
 
     row_tile = ROW_TILE if shares and not split else 1
+    # The length of each of the runs of memory that are read side by side.
+    run = width if tiled and body.kind == "reduction" else extent if row_tile > 1 and not way.across else 0
+    prefetch = prefetch and not (run * itemsize >= PAGE_BYTES and target.follows_many_streams)
     if row_tile > 1 or (tiled and profile(body).has_variance):
         # Each row, or each field of a variance's total, needs registers of its own.
         unroll = min(unroll, 2)

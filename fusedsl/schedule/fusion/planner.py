@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.program import Piece, Program
+from fusedsl.graph.symbolic import product
 from fusedsl.graph.views import Order, dense_strides, mapped_strides
 from fusedsl.schedule.fusion.chains import BY_PARTS
 from fusedsl.schedule.fusion.controls import Controls
@@ -20,6 +21,8 @@ from fusedsl.schedule.fusion.steps import EmptyStep, KernelStep, LibraryStep, Op
 from fusedsl.schedule.fusion.writes import Write, in_place_writes, private_copy
 from fusedsl.schedule.loops.memory import Memory, Place
 
+MAX_POINTS_BESIDE_BLAS = 1 << 16  # a kernel of no more takes one thread
+
 
 def plan_program(program: Program, facts: Facts, controls: Controls) -> tuple[list[Step], list[Memory]]:
     """The steps, and the memories of the results. They hold for any call that passes `facts.guards`."""
@@ -27,10 +30,31 @@ def plan_program(program: Program, facts: Facts, controls: Controls) -> tuple[li
     while True:
         planner = _Planner(program, facts, controls, excluded)
         steps = [step for piece in program.pieces for step in planner.plan(piece)]
-        too_few = controls.too_few(step.operations for step in steps if isinstance(step, KernelStep))
-        if not (more := {op: why for op, why in too_few.items() if op.call and op not in excluded}):
+        kernels = [step for step in steps if isinstance(step, KernelStep)]
+        unwanted = _left_alone(kernels, facts) | controls.too_few(step.operations for step in kernels)
+        if not (more := {op: why for op, why in unwanted.items() if op.call and op not in excluded}):
             return steps, [planner.places[node].memory for node, _ in program.pieces[-1].results]
         excluded |= more
+
+
+def _left_alone(kernels: Sequence[KernelStep], facts: Facts) -> dict[Operation, str]:
+    """The ops that gain only by fusing, and have kernels to themselves.
+
+    There are none beside another large kernel: after a call, BLAS's threads spin on the cores that it needs.
+    """
+    alone, others = {}, []
+    for step in kernels:
+        working = [op for op in step.operations if not _only_views(op)]
+        if len(working) == 1 and working[0].if_alone:
+            alone[working[0]] = working[0].if_alone
+        else:
+            others.append(step)
+    is_crowded = alone and any(facts.less(MAX_POINTS_BESIDE_BLAS, product(step.shape)) for step in others)
+    return {} if is_crowded else alone
+
+
+def _only_views(operation: Operation) -> bool:
+    return bool(operation.results) and all(node is None or node.op in VIEWS for node in operation.results)
 
 
 class _Planner:
@@ -179,7 +203,9 @@ class _Planner:
         ]
         first = next(filter(None, operation.results))
         has_rule = first.op != "library"
-        if has_rule:
+        if has_rule and self.excluded[operation] == operation.if_alone:
+            reason = Reason(operation.if_alone)
+        elif has_rule:
             reason = Reason(self.excluded[operation], advice="Drop that option to fuse it")
         else:
             advice = "If it is slow, write it with ops that fuse, or move it out of the way of those that do"

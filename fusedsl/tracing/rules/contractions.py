@@ -15,7 +15,7 @@ import numpy as np
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType, widened
 from fusedsl.graph.node import REUSED
 from fusedsl.graph.views import Coordinate, along
-from fusedsl.tracing.arrays import current, fresh, read, viewed
+from fusedsl.tracing.arrays import current, fresh, may_leave_to_numpy, read, strides_of, viewed
 from fusedsl.tracing.numbers import as_size, force
 from fusedsl.tracing.rules.library import library_result
 from fusedsl.tracing.rules.table import fusable
@@ -28,6 +28,8 @@ MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand i
 MAX_FEW_COLUMNS, MIN_LONG_COLUMN = 3, 1 << 14
 MAX_BOOLEAN_DEPTH = 64
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
+# A product with a vector runs at the speed of memory in BLAS too, unless its lines are short.
+MIN_BLAS_ELEMENTS, MIN_BLAS_SUMMED_LINE, MIN_BLAS_KEPT_LINE = 1 << 18, 16, 4
 
 
 class Contraction(NamedTuple):
@@ -72,6 +74,23 @@ class Contraction(NamedTuple):
         if rows == 1 or columns == 1 or rows * columns * depth <= MAX_SMALL_PRODUCT:
             return True
         return any(self._has_small_side(*sides) for sides in ((0, 1), (1, 0)))
+
+    @property
+    def gains_only_by_fusing(self) -> bool:
+        """Of a thin product of two arrays: whether BLAS is as quick, where it has no neighbours."""
+        _, rows, columns = map(self.size, self.groups())
+        is_for_blas = self.dtype in (FLOAT32, FLOAT64) and all(
+            each.dtype == self.dtype and each.ndim <= 2 and may_leave_to_numpy(each) for each in self.arrays
+        )
+        if not is_for_blas or self.size(list(self.extents)) < MIN_BLAS_ELEMENTS or 1 not in (rows, columns):
+            return False
+        matrix = self.arrays[large := int(rows == 1)]
+        if any(step.op != "view" for step in matrix._steps):  # a library would be handed a copy
+            return False
+        line = self._innermost(large)
+        least = MIN_BLAS_SUMMED_LINE if line in self.summed else MIN_BLAS_KEPT_LINE
+        stride = strides_of(matrix)[list(self.inputs[large]).index(line)]
+        return bool(self.extents[line] >= least and current().facts.equal(stride, self.dtype.itemsize))
 
     def _has_small_side(self, small: int, large: int) -> bool:
         own, innermost = self.groups()[1:], self._innermost(large)

@@ -40,12 +40,14 @@ def recorded_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Libra
     )
 
 
-def allow_fallback(function: Callable[..., Any], args: Sequence[Any], results: Sequence[Term]) -> None:
-    """Let options send the pure part of a call with `out=` to NumPy."""
+def allow_fallback(
+    function: Callable[..., Any], args: Sequence[Any], results: Sequence[Term], if_alone: str = ""
+) -> None:
+    """Lets the planner send the pure part of a call to NumPy: by an option, or for the reason `if_alone`."""
     session = current()
     operation = session.graph.recording
     if operation and operation.name == function.__name__ and not operation.call:
-        operation.call = recorded_call(function, tuple(args), {})
+        operation.call, operation.if_alone = recorded_call(function, tuple(args), {}), if_alone
         operation.results = tuple(
             t.node if session.graph.origins[t.node.id] is operation else None for t in results
         )

@@ -14,7 +14,7 @@ from fusedsl.graph.dtypes import DType
 from fusedsl.tracing.arrays import as_array, current, fresh, read
 from fusedsl.tracing.numbers import force, is_number, peek
 from fusedsl.tracing.rules.contractions import Contraction
-from fusedsl.tracing.rules.library import library_result
+from fusedsl.tracing.rules.library import allow_fallback, library_result
 from fusedsl.tracing.rules.table import RULES, axes_of, axis_of, deliver, fusable, library_rule, rule, sample
 from fusedsl.tracing.session import NotFusable
 
@@ -42,8 +42,13 @@ def _contraction(
     return Contraction(arrays, inputs, output, extents, dtype)
 
 
-def _in_c_order(array: Any) -> Any:
-    return fresh(read(array), scalar=True)
+def _fused(product: Contraction, function: Any, *options: Any) -> Any:
+    """`function` is how NumPy would make it from its operands."""
+    result = read(product.fused())
+    if product.gains_only_by_fusing:
+        reason = "nothing fuses with this product, and BLAS is at least as quick"
+        allow_fallback(function, (*product.arrays, *options), [result], if_alone=reason)
+    return fresh(result, scalar=True)
 
 
 @rule(np.matmul, np.linalg.matmul)
@@ -57,16 +62,18 @@ def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
     inputs = [*range(2 - a.ndim, 0), *row, "j"], [*range(2 - b.ndim, 0), "j", *column]
     product = _contraction((a, b), inputs, [*batch, *row, *column], np.matmul(sample(a), sample(b)).dtype)
     if product.is_thin:
-        return deliver(_in_c_order(product.fused()), out and out[0])
+        return deliver(_fused(product, np.matmul), out and out[0])
     shape = [product.extents[label] for label in product.output]
     return deliver(library_result(np.matmul, (a, b), {}, shape, product.dtype), out and out[0])
 
 
-def _over_axes(a: Any, b: Any, of_a: Sequence[int], of_b: Sequence[int], dtype: DType) -> Any:
+def _over_axes(function: Any, a: Any, b: Any, of_a: Sequence[int], of_b: Sequence[int]) -> Any:
+    options = [(of_a, of_b)] if function is np.tensordot else []
+    dtype = function(sample(a), sample(b), *options).dtype
     right = [of_a[of_b.index(axis)] if axis in of_b else a.ndim + axis for axis in range(b.ndim)]
     output = [label for label in (*range(a.ndim), *right) if label not in of_a]
     product = _contraction((a, b), (range(a.ndim), right), output, dtype)
-    return _in_c_order(product.fused()) if product.is_thin else product.by_matmul()
+    return _fused(product, function, *options) if product.is_thin else product.by_matmul()
 
 
 def _dot(function: Any, a: Any, b: Any) -> Any:
@@ -76,7 +83,7 @@ def _dot(function: Any, a: Any, b: Any) -> Any:
         return a * b
     axis = max(b.ndim - (2 if function is np.dot else 1), 0)
     _require_match(function.__name__, a, b, axis)
-    return _over_axes(a, b, [a.ndim - 1], [axis], function(sample(a), sample(b)).dtype)
+    return _over_axes(function, a, b, [a.ndim - 1], [axis])
 
 
 RULES.update({function: functools.partial(_dot, function) for function in (np.dot, np.inner)})
@@ -86,7 +93,7 @@ RULES.update({function: functools.partial(_dot, function) for function in (np.do
 def vdot(a: Any, b: Any) -> Any:
     left, right = np.ravel(as_array(a)), np.ravel(as_array(b))
     _require_match("vdot", left, right, 0)
-    return _over_axes(left.conj(), right, [0], [0], np.vdot(sample(left), sample(right)).dtype)
+    return _over_axes(np.vdot, left.conj(), right, [0], [0])
 
 
 @rule(np.vecdot, np.linalg.vecdot)
@@ -122,7 +129,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     of_a, of_b = (axes_of(each, array.ndim) for each, array in zip(axes, (a, b), strict=True))
     if [a.shape[at] for at in of_a] != [b.shape[at] for at in of_b]:
         raise ValueError("shape-mismatch for sum")
-    return _over_axes(a, b, of_a, of_b, np.tensordot(sample(a), sample(b), (of_a, of_b)).dtype)[...]
+    return _over_axes(np.tensordot, a, b, of_a, of_b)[...]
 
 
 def _labels(term: str, rank: int) -> list[Any]:

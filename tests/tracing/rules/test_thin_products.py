@@ -5,6 +5,7 @@ import pytest
 from support.compare import check, normal
 
 import fusedsl
+from fusedsl.support.trees import leaves_of
 
 
 def test_the_moments_of_a_lattice_fuse_in_either_layout(device):
@@ -35,3 +36,50 @@ def test_few_long_columns_are_summed_in_one_pass(columns, leading):
 def test_a_written_out_sum_of_negative_zeros_is_zero():
     rows = np.full((5, 3), -0.0)
     assert not np.signbit(fusedsl.fuse(np.matmul)(rows, np.ones(3))).any()
+
+
+def into(a, x, y):
+    np.matmul(a, x, out=y)
+
+
+@pytest.mark.parametrize(
+    ("function", "by_blas"),
+    [
+        (lambda a, x, y: a @ x, True),
+        (lambda a, x, y: y @ a, True),
+        (lambda a, x, y: a.T.dot(y), True),
+        (lambda a, x, y: np.inner(a, x), True),
+        (lambda a, x, y: np.tensordot(y, a, 1), True),
+        (lambda a, x, y: a @ x[:, None], True),
+        (lambda a, x, y: (a @ x, np.sin(x)), True),
+        (into, True),
+        (lambda a, x, y: np.tanh(a @ x), False),
+        (lambda a, x, y: (a + 1) @ x, False),
+        (lambda a, x, y: a[:100] @ x, False),
+        (lambda a, x, y: a[:, ::2] @ x[::2], False),
+        (lambda a, x, y: a @ x.astype(np.float32), False),
+        (lambda a, x, y: a.reshape(-1, 4) @ x[:4], False),
+        (lambda a, x, y: np.vdot(a, a), False),
+        (lambda a, x, y: (a @ x, np.sin(a.T[1:])), False),
+    ],
+)
+def test_a_large_product_with_a_vector_goes_to_blas_if_nothing_fuses_with_it(function, by_blas):
+    def arguments():
+        rng = np.random.default_rng(0)
+        return rng.random((1024, 300)), rng.random(300), rng.random(1024)
+
+    fused, ours, theirs = fusedsl.fuse(function), arguments(), arguments()
+    plan = fused.plan(*ours)
+    assert ["BLAS is at least as quick" in each.reason for each in plan.fallbacks] == [True] * by_blas
+    assert not plan.unsupported_ops()
+    for got, wanted in zip(
+        leaves_of((fused(*ours), ours)), leaves_of((function(*theirs), theirs)), strict=True
+    ):
+        if wanted is not None:
+            np.testing.assert_allclose(got, wanted, rtol=1e-12, strict=True)
+
+
+def test_strict_keeps_a_lone_product_in_a_kernel():
+    product, a, x = fusedsl.fuse(np.matmul, strict=True), normal(1024, 300), normal(300)
+    assert [segment.kind for segment in product.plan(a, x).segments] == ["reduction"]
+    np.testing.assert_allclose(product(a, x), a @ x, atol=1e-4)
