@@ -116,7 +116,7 @@ class DryRun(KernelExecutor):
         self.segment_count = place
         if not (last or self._has_specs):
             return super().run(program, inputs)
-        self.effort.segments += plan.template.call_count
+        self.effort.count_program(len(plan.template.segments), plan.template.handovers)
         return plan.template.result_specs(given, self.arch)
 
     def note_break(self, event: Break) -> None:

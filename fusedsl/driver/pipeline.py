@@ -207,7 +207,7 @@ class KernelExecutor:
             key, [(slot, exact_key(inputs[slot])) for slot in template.steering], len(template.segments)
         )
         entry.slots_read, entry.only_gpu = template.slots_read, template.only_gpu
-        entry.is_elementwise, entry.call_count = template.is_elementwise, template.call_count
+        entry.is_elementwise, entry.handovers = template.is_elementwise, template.handovers
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
@@ -259,7 +259,7 @@ class KernelExecutor:
         """Runs a program that was just recorded, or that of a Dask task."""
         entry = self._entry(self.caches.templates_for(program), self.segment_count, lambda *_: None, inputs)
         self.segment_count += entry.segment_count
-        self.effort.segments += entry.call_count
+        self.effort.count_program(entry.segment_count, entry.handovers)
         if last and self._tree and not self._tree.body.surroundings and not self.caches.loops:
             self.options.require_segments(self.segment_count)
         return entry.run(inputs)

@@ -76,9 +76,8 @@ class Template:
             facts.forget_inputs()
         self.segments = [step for step in steps if isinstance(step, KernelStep | LibraryStep)]
         self.fallbacks = [step for step in steps if isinstance(step, LibraryStep)]
-        # To make a view for a library costs about as much as a launch.
         operands = (leaf for step in self.fallbacks for leaf in step.leaves if type(leaf) is Operand)
-        self.call_count = len(self.segments) + sum(each.node.op == "view" for each in operands)
+        self.handovers = len(self.fallbacks) + sum(each.node.op == "view" for each in operands)
         self.runner = RunnerSource(program, steps, results)
         self._results = results
         self._unaligned = {m for step in self.fallbacks if step.device == "cpu" for m in memories_made(step)}

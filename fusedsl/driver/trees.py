@@ -18,17 +18,18 @@ MAX_UNKEPT = 3  # traces in a row that no later call can use. After those, no al
 MAX_REPLANNED = 4  # the same for runs in a row that need a new plan, though their arguments are alike
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
 # A function that is too small to gain is replayed all the same, until it has lost this much.
-GRACE_LOSS = 2_000_000
+GRACE_LOSS, MIN_GRACE = 2_000_000, 2
+MAX_GRACE_WITH_EFFECTS = 64  # runs
 # One with many segments loses the most, so its grace is a few runs.
-MANY_SEGMENTS, SHORT_GRACE_LOSS, MIN_GRACE, MAX_SHORT_GRACE = 6, 150_000, 2, 16
-_PAUSED_CALL_COST = 1_500  # of a plain call through the decorator, with a margin for what counts miss
+MANY_SEGMENTS, SHORT_GRACE_LOSS, MAX_SHORT_GRACE = 6, 150_000, 16
 _UNKEPT_WEIGHT = 10  # a trace that no later call can use
 _MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what an attempt does
 
 
 def _grace(effort: Effort) -> int:
     if effort.segments < MANY_SEGMENTS:
-        return max(GRACE_LOSS // -effort.gain, MIN_GRACE)
+        runs = max(GRACE_LOSS // -effort.gain, MIN_GRACE)
+        return runs if effort.is_self_contained else min(runs, MAX_GRACE_WITH_EFFECTS)
     if effort.obstacle:
         return MIN_GRACE
     return clamp(SHORT_GRACE_LOSS // -effort.gain, MIN_GRACE, MAX_SHORT_GRACE)
@@ -73,8 +74,7 @@ class Tree:
         if self._traces > FREE_TRACES or self._unkept >= MAX_UNKEPT:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
         effort = self.effort
-        is_slow = -effort.gain > effort.plain / 2 + _PAUSED_CALL_COST
-        if is_slow and self._may_pause and not self.body.surroundings:
+        if effort.is_better_plain and self._may_pause and not self.body.surroundings:
             self.pause = math.inf
             self.first_plain_run = min(self.first_plain_run or math.inf, self.runs + _grace(effort))
             self.why_plain = "its segments work on too few elements for kernels to pay"

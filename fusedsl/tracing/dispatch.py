@@ -84,10 +84,8 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     makes_array = any(not any(each is operand for operand in operands) for each in made)
     session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
     by_library = [node for node in operation.results if not cause and node and node.op == "library"]
-    if not cause and (elements := _elements_touched(session, function, result, operands)) > 1:
-        session.executor.effort.array_ops += 1
-        # A library call takes as long with kernels around it.
-        session.executor.effort.elements += 0 if by_library else elements
+    if session.is_open and (elements := _elements_touched(session, function, result, operands)) > 1:
+        session.executor.effort.count_array_op(operation.name, elements, is_fused=not (cause or by_library))
     for node in by_library:
         session.note_library_result(product(node.shape) * node.dtype.itemsize)
     if session.tape:

@@ -9,8 +9,22 @@ from dataclasses import dataclass, replace
 
 SEARCH_COST = 5_000  # to find a plan that is not the latest one
 PLAIN_LOOP_COST = 5_000  # to hand a loop to its runner, which then runs it plain
+_PLAIN_CALL_COST = 800  # to call a function plain through the decorator
 PLAN_COST = 250_000  # to fit each segment of a known program to new shapes
 RAISED = "it raised"  # the one obstacle that says nothing of later calls
+
+# What a call of one of NumPy's functions costs however small its arrays are. Those named here run Python.
+_UFUNC_COST = 450
+_CALL_COSTS = {
+    name: cost
+    for cost, names in {
+        1_200: "sum prod min max amin amax any all cumsum cumprod norm where hstack vstack outer einsum",
+        3_000: "mean clip stack column_stack diff tile triu tril linspace trapezoid polyval nansum",
+        8_000: "var std roll tensordot average nanmean nanvar nanstd cov corrcoef kron",
+        16_000: "pad cross gradient isclose allclose median histogram histogram2d",
+    }.items()
+    for name in names.split()
+}
 
 
 @dataclass
@@ -18,8 +32,11 @@ class Effort:
     hooks: int = 0
     ops: int = 0
     array_ops: int = 0  # the others take a view or work on one element, which costs NumPy much less
-    elements: int = 0  # that the ops with kernels touch, each by itself
-    segments: int = 0  # and views that are made for libraries
+    call_costs: int = 0  # to NumPy, of the array ops with kernels
+    elements: int = 0  # that those touch, each by itself
+    library_cost: int = 0  # at the least, of the ops that NumPy runs in either way
+    segments: int = 0
+    handovers: int = 0  # library calls among those, and views that are made for a library or for Python
     steps: int = 0  # reads, guards and effects that a replay has
     breaks: int = 0  # stretches after the first
     loops_gain: int = 0  # of the loops that had runners of their own
@@ -28,22 +45,40 @@ class Effort:
     is_guessed: bool = False  # a dry run has left out turns or stores, so an error may be its own doing
     is_self_contained: bool = False  # it is one program, which changes and returns nothing that it captured
 
+    def count_array_op(self, name: str, elements: int, *, is_fused: bool) -> None:
+        cost = _CALL_COSTS.get(name, _UFUNC_COST)
+        self.array_ops += 1
+        if is_fused:
+            self.call_costs, self.elements = self.call_costs + cost, self.elements + elements
+        else:
+            self.library_cost += cost + elements // 2
+
+    def count_program(self, segments: int, handovers: int) -> None:
+        self.segments, self.handovers = self.segments + segments, self.handovers + handovers
+
     def since(self, earlier: Effort) -> Effort:
-        counts = ("hooks", "ops", "array_ops", "elements", "segments", "steps", "breaks", "loops_gain")
+        counts = [name for name, value in vars(self).items() if type(value) is int]
         return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in counts})
 
     @property
     def plain(self) -> int:
-        return 15 * self.hooks + 100 * self.ops + 450 * self.array_ops + self.elements // 2
+        return 15 * self.hooks + 100 * self.ops + self.call_costs + self.elements // 2 + self.library_cost
+
+    @property
+    def replay(self) -> int:
+        python = 500 + 350 * self.segments + 1400 * self.handovers + 80 * self.steps
+        # Each stretch passes on all that the earlier ones have read.
+        return python + (600 + 7 * self.steps) * self.breaks + self.elements // 5 + self.library_cost
 
     @property
     def gain(self) -> int:
         """Of a replay over the undecorated code."""
-        return (
-            self.plain
-            + self.loops_gain
-            - (500 + 1200 * self.segments + 50 * self.steps + 600 * self.breaks + self.elements // 5)
-        )
+        return self.plain - self.replay + self.loops_gain
+
+    @property
+    def is_better_plain(self) -> bool:
+        """By more than the counts may be out, and the decorator costs."""
+        return -self.gain > self.plain // 8 + _PLAIN_CALL_COST
 
     @property
     def tracing(self) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Operation
+from fusedsl.runtime.cpu.selecting import selected
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing import breaks, methods
 from fusedsl.tracing.arrays import current, fresh, may_leave_to_numpy, read
@@ -115,7 +116,9 @@ class Selection(Proxy):
             if self._is_untouched():
                 self._dense = self._source  # so that the break need not make the copy
             key = (*[_ALL] * self._axis, self._mask) if self._axis else self._mask
-            return breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, operator.getitem, (self._dense, key), {})
+            is_on_host = may_leave_to_numpy(self._dense) and self._mask.device == "cpu"
+            pick = selected if is_on_host and not self._axis else operator.getitem
+            return breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, pick, (self._dense, key), {})
         finally:
             active.reset(token)
 

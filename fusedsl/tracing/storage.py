@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from fusedsl.backends import backend_for
 from fusedsl.graph.dtypes import DType
 from fusedsl.graph.node import Node
-from fusedsl.graph.symbolic import Shape
+from fusedsl.graph.symbolic import Expr, Shape
 from fusedsl.graph.views import Order, evaluated, mapped_strides, reshaped_strides
 from fusedsl.runtime.deferred import Deferred
 
@@ -49,14 +50,8 @@ class ViewStep(NamedTuple):
         return ViewStep(self.op, attr, tuple(map(value_of, self.shape)), self.dtype)
 
 
-def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
-    """A real array through steps whose sizes are plain integers."""
-    if not steps:
-        return array
-    if type(array) is Deferred:
-        return array.owner.viewed(array, steps)
-    shape: Any = array.shape
-    strides: Any = array.strides
+def _layout_through(steps: Sequence[ViewStep], shape: Any, strides: Any, dtype: DType) -> tuple[Any, ...]:
+    """The shape, strides, offset and dtype of a view of an array that has these."""
     offset: Any = 0
     for step in steps:
         if step.op == "view":
@@ -67,8 +62,19 @@ def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
         else:
             offset += step.attr * step.dtype.itemsize
         shape = step.shape
-    dtype = steps[-1].dtype if array.dtype.isnative else steps[-1].dtype.newbyteorder()
-    return backend_for(array.device).view(array, shape, strides, 0 if 0 in shape else offset, dtype)
+    own = steps[-1].dtype
+    return shape, strides, 0 if 0 in shape else offset, own if dtype.isnative else own.newbyteorder()
+
+
+def view_of(array: Any, steps: Sequence[ViewStep]) -> Any:
+    """A real array through steps whose sizes are plain integers."""
+    if not steps:
+        return array
+    if type(array) is Deferred:
+        return array.owner.viewed(array, steps)
+    return backend_for(array.device).view(
+        array, *_layout_through(steps, array.shape, array.strides, array.dtype)
+    )
 
 
 def evaluated_view(
@@ -78,4 +84,23 @@ def evaluated_view(
     view = view_of(array, [step.evaluated(value_of) for step in steps])
     if not writeable and type(view) is np.ndarray:
         view.flags.writeable = False
+    return view
+
+
+def viewer(steps: Sequence[ViewStep], *, writeable: bool) -> Callable[..., Any]:
+    """Makes that view in each call, from an array and the sizes that the steps refer to by number."""
+    host_view = backend_for("cpu").view
+
+    def numbered(sizes: Sequence[int]) -> Callable[[Any], Any]:
+        return lambda size: sizes[size.attr] if type(size) is Expr else size
+
+    @functools.lru_cache(maxsize=8)
+    def layout(shape: Any, strides: Any, dtype: DType, sizes: Sequence[int]) -> tuple[Any, ...]:
+        return _layout_through([step.evaluated(numbered(sizes)) for step in steps], shape, strides, dtype)
+
+    def view(array: Any, *sizes: int) -> Any:
+        if writeable and type(array) is np.ndarray:
+            return host_view(array, *layout(array.shape, array.strides, array.dtype, sizes))
+        return evaluated_view(array, steps, numbered(sizes), writeable=writeable)
+
     return view

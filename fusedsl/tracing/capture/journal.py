@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Callable, Hashable
 from types import MappingProxyType
@@ -11,6 +12,7 @@ from fusedsl.tracing.bytecode.operations import MISSING
 from fusedsl.tracing.capture.objects import Entry, Objects
 
 _SHOW_OTHERS = (MappingProxyType, *weakref.ProxyTypes, type({}.keys()), type({}.values()), type({}.items()))
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 WHOLE: Any = object()  # the key of a store that may move or add any item
 
 
@@ -65,7 +67,9 @@ class Journal:
     def before_reading_all(self, target: Entry, *, values: bool = False) -> None:
         """Before its length or its keys are read, or its `values` too."""
         changed = [store.target for store in self.stores] if values else self._containers
-        if target in changed or any(_may_show(target.seen, store.target.seen) for store in self.stores):
+        # In a subclass of dict, a store to an attribute may add a key too.
+        others = (s.target for s in self.stores if s.target is not target or type(target.seen) not in _DICTS)
+        if target in changed or any(_may_show(target.seen, other.seen) for other in others):
             self._commit()
         else:
             self._guard_apart(target, changed)

@@ -26,7 +26,7 @@ from fusedsl.tracing.capture.values import BOUND_C_METHODS, is_builtin, is_fixed
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import Session
-from fusedsl.tracing.storage import evaluated_view
+from fusedsl.tracing.storage import viewer
 
 MUTABLE_BASES = (object, list, dict, set, SimpleNamespace, collections.OrderedDict, collections.defaultdict)
 _DESCRIBING = (
@@ -160,12 +160,6 @@ def _blank(kind: Any) -> Any:
     return CellType() if kind is CellType else compiled_base(kind).__new__(kind)
 
 
-def _view(array: Any, steps: Any, writeable: bool, *sizes: Any) -> Any:
-    return evaluated_view(
-        array, steps, lambda n: sizes[n.attr] if type(n) is Expr else n, writeable=writeable
-    )
-
-
 class Recipes:
     def __init__(self, session: Session, objects: Objects) -> None:
         self._session, self._recorder, self._objects = session, session.recorder, objects
@@ -274,7 +268,8 @@ class Recipes:
         operand = storage.source
         if proxy._steps:
             steps = tuple(step.evaluated(numbered) for step in proxy._steps)
-            operand = recorder.build(_view, operand, steps, proxy._writeable, *sizes)
+            operand = recorder.build(viewer(steps, writeable=proxy._writeable), operand, *sizes)
+            self._session.executor.effort.handovers += 1
         elif storage.is_window and any(made is operand for _, made in self._arrays.values()):
             operand = recorder.build(operator.getitem, operand, ...)  # each `y[t]` is an object of its own
         is_host_scalar = proxy._is_scalar and type(storage.real) is np.ndarray
