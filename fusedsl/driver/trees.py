@@ -74,7 +74,8 @@ class Tree:
         if self._traces > FREE_TRACES or self._unkept >= MAX_UNKEPT:
             self.charge(effort.tracing, effort.obstacle or why, _UNKEPT_WEIGHT if effort.obstacle else 1)
         effort = self.effort
-        if effort.is_better_plain and self._may_pause and not self.body.surroundings:
+        is_backing_off = 0 < self.pause < math.inf
+        if effort.is_better_plain and self._may_pause and not is_backing_off and not self.body.surroundings:
             self.pause = math.inf
             self.first_plain_run = min(self.first_plain_run or math.inf, self.runs + _grace(effort))
             self.why_plain = "its segments work on too few elements for kernels to pay"
@@ -102,7 +103,7 @@ class Tree:
         if self._balance < 0 and self._may_pause:
             least = _MAX_OVERHEAD * cost // max(self.effort.plain, 1000)
             self.pause = self._last_pause = max(2 * self._last_pause, least, 1)
-            self._balance, self.why_plain = (
-                cost,
-                f"it keeps missing the cache ({why}), and its arrays are too small to pay for that",
+            self._balance, self.first_plain_run = cost, 0
+            self.why_plain = (
+                f"it keeps missing the cache ({why}), and its arrays are too small to pay for that"
             )

@@ -14,7 +14,6 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
-from fusedsl.graph.symbolic import product
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
@@ -87,7 +86,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     if session.is_open and (elements := _elements_touched(session, function, result, operands)) > 1:
         session.executor.effort.count_array_op(operation.name, elements, is_fused=not (cause or by_library))
     for node in by_library:
-        session.note_library_result(product(node.shape) * node.dtype.itemsize)
+        session.note_library_call(node)
     if session.tape:
         session.tape.checkpoint(site)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:

@@ -36,7 +36,7 @@ class Effort:
     elements: int = 0  # that those touch, each by itself
     library_cost: int = 0  # at the least, of the ops that NumPy runs in either way
     segments: int = 0
-    handovers: int = 0  # library calls among those, and views that are made for a library or for Python
+    handovers: int = 0  # calls of libraries and of untraced code, and views that are made for those
     steps: int = 0  # reads, guards and effects that a replay has
     breaks: int = 0  # stretches after the first
     loops_gain: int = 0  # of the loops that had runners of their own

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedsl.graph.dtypes import DType
+from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Operation
 from fusedsl.runtime.cpu.selecting import selected
 from fusedsl.support.trees import map_leaves
@@ -161,6 +161,9 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
     lazy = [arg for arg in args if is_lazy(arg)]
     if not lazy or not all(_same_mask(each._mask, lazy[0]._mask) for each in lazy):
         return None
+    if function is operator.getitem and is_lazy(args[1]):
+        is_mask = args[1].dtype == BOOL and args[1].ndim == 1 and args[0]._axis == 0
+        return (lambda: _narrowed(*args)) if is_mask else None
     if function in (operator.getitem, operator.setitem):
         return _indexing(*args)
     if function in _ROW_REDUCTIONS:
@@ -246,6 +249,14 @@ def _select(array: Any, key: Any, mask: Any, location: str) -> Selection:
     selection = Selection(fresh(read(view)), fresh(read(mask)), after, location)
     selection._source = view
     return selection
+
+
+def _narrowed(selection: Selection, chosen: Selection) -> Selection:
+    """As in `y[y > 0]`, where `y` is `x[mask]`."""
+    both = fresh(read(selection._mask & chosen._dense))
+    narrowed = Selection(fresh(read(selection._dense)), both, selection._after, current_site().location)
+    narrowed._source = selection._source
+    return narrowed
 
 
 def _put_back(array: Any, key: Any, value: Selection) -> None:

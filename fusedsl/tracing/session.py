@@ -13,7 +13,7 @@ from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import native
 from fusedsl.graph.node import Node
 from fusedsl.graph.program import InputArray, Program
-from fusedsl.graph.symbolic import Expr, Size, given
+from fusedsl.graph.symbolic import Expr, Size, given, product
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
@@ -38,6 +38,12 @@ def untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         active.reset(token)
+
+
+def _without_views(node: Node) -> Node:
+    while node.op == "view":
+        node = node.args[0]
+    return node
 
 
 class NotFusable(Exception):
@@ -171,7 +177,8 @@ class Session(Builder):
         self.may_fail = False  # whether an op that was recorded raises for some data
         self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
         self._library_calls = 0
-        self._library_bytes: Size = 0  # of their results, since those last ended a piece
+        self._library_arrays: set[Node] = set()  # their results, and the operands that are stored for them
+        self._library_bytes: Size = 0  # of those, since they last ended a piece
         self._sealed_writes: list[Storage] = []
         self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
 
@@ -331,8 +338,11 @@ class Session(Builder):
             self._claimed.add(storage.node)
         self.kept = []  # the piece computes them
 
-    def note_library_result(self, nbytes: Size) -> None:
+    def note_library_call(self, result: Node) -> None:
         """Kernels around many library calls would be merged, and so keep all their arrays at once."""
+        stored = [each for each in map(_without_views, (result, *result.args)) if each.op != "input"]
+        nbytes = sum(product(each.shape) * each.dtype.itemsize for each in {*stored} - self._library_arrays)
+        self._library_arrays.update(stored)
         self._library_calls, self._library_bytes = self._library_calls + 1, self._library_bytes + nbytes
         is_exempt = self.tape or self.executor.deferrer or self._library_calls < MIN_LIBRARY_CALLS
         if not is_exempt and self.facts.less(MAX_LIBRARY_BYTES, self._library_bytes):

@@ -19,6 +19,7 @@ MAX_POINTS_ACROSS = 4096  # up to here, one more launch costs more than reads in
 MIN_SKIPPED_ROW = 32  # elements
 MAX_MEMBERS = 64
 MAX_REDUCTIONS = 16  # each holds accumulators in registers
+MAX_STREAMS, MAX_POINTS_IN_ANY_STREAMS = 8, 4000
 
 
 class Reason(NamedTuple):
@@ -42,6 +43,7 @@ class Candidate(NamedTuple):
     folded: tuple[int, ...]  # the axes that it reduces or scans
     reads: list[tuple[Node, Index]]
     grain: Axis | None  # the axis along which its large arrays lie in memory, if they agree
+    streams: tuple[Node, ...]  # the arrays that it reads, where they are as large as its loops
 
     def axes(self, dims: Iterable[int] | None = None) -> list[Axis]:
         return leaves(
@@ -75,14 +77,19 @@ class Segment:
     members: dict[Node, Member] = field(default_factory=dict)
     reason: Reason | None = None
     grain: Axis | None = None
+    streams: set[Node] = field(default_factory=set)  # those of its members, and their own results
 
     @classmethod
     def around(cls, first: Candidate, facts: Facts, device: str, stretch: int) -> Segment:
         segment = cls(facts, device, stretch, first.shape, first.axes(), first.axes(first.folded))
         segment.scans, segment.grain = bool(first.folded) and first.node.op in SCANS, first.grain
         level: Level = "row" if first.folded and not segment.scans else "point"
-        segment.members[first.node] = Member(first.dims, first.folded, level, int(bool(first.folded)))
+        segment._admit(first, Member(first.dims, first.folded, level, int(bool(first.folded))))
         return segment
+
+    def _admit(self, candidate: Candidate, member: Member) -> None:
+        self.members[candidate.node] = member
+        self.streams.update(candidate.streams, [candidate.node] * (member.level == "point"))
 
     def axes_at(self, level: Level) -> list[Axis]:
         reduced = leaves(self.reduced)
@@ -97,6 +104,8 @@ class Segment:
         if like and self._skip_other_rows(candidate.node, like):
             return Reason("it selects other long rows than the segment before, and each skips the rest")
         sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
+        if not sources and self._is_crowded_for(candidate):
+            return Reason("it shares no array with the segment before, which goes through many at once")
         runs = self._alignment(candidate)
         if runs is None:
             return Reason(
@@ -120,8 +129,14 @@ class Segment:
                 return outcome
             level = outcome
         self.grain = self.grain or grain
-        self.members[candidate.node] = Member(dims, candidate.folded, level, passes)
+        self._admit(candidate, Member(dims, candidate.folded, level, passes))
         return None
+
+    def _is_crowded_for(self, candidate: Candidate) -> bool:
+        """As with an update of each array in a dict. A CPU's caches follow only a few streams well."""
+        is_full = self.device == "cpu" and len(self.streams) >= MAX_STREAMS
+        is_unrelated = is_full and self.streams.isdisjoint(candidate.streams)
+        return is_unrelated and self.facts.less(MAX_POINTS_IN_ANY_STREAMS, _size(self.axes))
 
     def _skip_other_rows(self, a: Node, b: Node) -> bool:
         """As with `x[labels == k].sum(0)` for each k. Together, each would work through all the rows."""

@@ -7,6 +7,7 @@ comes earlier in that order, so no merge can make a cycle, through a library cal
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from typing import TypeAlias
 
@@ -35,6 +36,7 @@ class Segmenter:
         self._needed: set[Step] = set()
         self._clock = itertools.count()
         self._siblings: defaultdict[tuple[object, ...], dict[Segment, Node]] = defaultdict(dict)
+        self._readers: dict[Node, Segment] = {}  # the latest of each large array
         self._latest: Step | None = None
         for node in roots.nodes:
             if operation := roots.by_library.get(node):
@@ -74,9 +76,10 @@ class Segmenter:
                 at = tuple(counter(axes, self.facts) for axes in dims)
                 Lowering(self.roots.program.graph, self.facts, read).run(evaluate(at))
                 reads = [load for load in loads if load[0] in self._producers]
-                return Candidate(
-                    node, shape, dims, folded, reads, self._grain(loads, leaves(itertools.chain(*dims)))
-                )
+                grain = self._grain(loads, leaves(itertools.chain(*dims)))
+                points = math.prod(self.facts.peek_all(shape))
+                streams = {each: None for each, _ in loads if self.roots.size.get(each, 0) >= points}
+                return Candidate(node, shape, dims, folded, reads, grain, tuple(streams))
             except AxisWasSplit:
                 loads.clear()
 
@@ -100,7 +103,8 @@ class Segmenter:
         producers = sorted({self._producers[source] for source in sources}, key=lambda s: -self._positions[s])
         siblings = self._siblings[device, stretch, self.facts.peek_all(candidate.shape)]
         options: dict[Step, Node | None] = dict.fromkeys(producers[:SEGMENTS_TRIED])
-        for sibling in itertools.islice(reversed(siblings), SEGMENTS_TRIED):
+        readers = (each for array in candidate.streams if (each := self._readers.get(array)) in siblings)
+        for sibling in (*itertools.islice(readers, 1), *itertools.islice(reversed(siblings), SEGMENTS_TRIED)):
             options.setdefault(sibling, siblings[sibling])
         reasons = []
         for step, like in options.items():
@@ -130,6 +134,7 @@ class Segmenter:
         assert isinstance(step, Segment)
         if candidate.folded or step.members[node].level != "column":
             siblings[step] = node
+        self._readers |= dict.fromkeys(candidate.streams, step)
         self._place(node, step, sources)
 
     def _obstacle(self, step: Step, device: str, stretch: int) -> Reason | None:

@@ -289,6 +289,7 @@ class Outside:
             operands = [map_leaves(_computed, recorder.value(operand)) for operand in operands]
         elif not self.executor.keeps_effects:
             operands = self._copies.for_call([*map(recorder.value, operands)], (each.real for each in arrays))
+        self.executor.effort.handovers += 1
         layouts = [(storage.real.shape, storage.real.dtype) for storage in arrays]
         caller = external.on_streams(dict(session.kinds), self.under_errstate(caller))
         result = recorder.effect(caller, *operands, perform=functools.partial(untraced, caller))

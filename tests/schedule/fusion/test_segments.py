@@ -265,3 +265,20 @@ def test_a_costly_value_that_is_read_many_times_is_stored(use):
     v, x = normal(500, dtype=float), normal(200, 500, dtype=float)
     assert check(function, v, x, again=False).segments[0].shape == (500,)
     assert len(fuse(function).plan(v, x, costly=False).segments) == 1
+
+
+@pytest.mark.parametrize(("size", "kernels"), [(100, 1), (5000, 3)])
+def test_many_unrelated_arrays_are_spread_over_kernels(size, kernels):
+    check(lambda *xs: [x * 2 for x in xs], *(normal(size) for _ in range(12)), kernels=kernels)
+    assert (
+        len(fuse(lambda xs: [x * 2 for x in xs]).plan([normal(size) for _ in range(12)]).kernels) == kernels
+    )
+
+
+def test_results_that_share_an_array_stay_together_however_far_apart_they_are_made():
+    def moments(xs):
+        return [x * 2 for x in xs], [x * x for x in xs]
+
+    xs = [normal(5000) for _ in range(24)]
+    assert [len(segment.ops) for segment in fuse(moments).plan(xs).segments] == [8] * 6
+    np.testing.assert_array_equal(fuse(moments)(xs), moments(xs))

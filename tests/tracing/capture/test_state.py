@@ -270,8 +270,8 @@ def test_options_are_checked_when_they_are_given():
 def test_a_function_of_many_tiny_pieces_runs_plain_until_its_arrays_grow():
     def halving(x):
         for _ in range(4):
-            x = x / 2 if x.sum() > 0 else x
-            x = x + 1 if x.max() < 99 else x
+            x = x / 2 if x.nonzero() else x
+            x = x + 1 if x.nonzero() else x
         return x
 
     f, small, large = fuse(halving), abs(X), np.ones(100_000)
@@ -500,8 +500,8 @@ def test_a_small_function_runs_plain_once_its_replays_have_lost_enough():
 def test_a_method_that_runs_plain_on_a_small_object_is_replayed_on_a_large_one():
     def halving(state):
         for _ in range(4):
-            state.x = state.x / 2 if state.x.sum() > 0 else state.x
-            state.x = state.x + 1 if state.x.max() < 99 else state.x
+            state.x = state.x / 2 if state.x.nonzero() else state.x
+            state.x = state.x + 1 if state.x.nonzero() else state.x
 
     f, small, large = fuse(halving), *(types.SimpleNamespace(x=np.ones(n)) for n in (4, 100_000))
     for _ in range(20):
@@ -549,3 +549,57 @@ def test_a_function_with_state_learns_each_shape_of_its_arguments():
     for rows in [*range(20, 40)] * 2:
         f(state, np.zeros((rows, 4)))
     assert f.cache_info()[:3] == (20, 20, 1) and not state.total.any()
+
+
+def test_many_small_reductions_with_breaks_stay_compiled():
+    def halving(x):
+        for _ in range(4):
+            x = x / 2 if x.mean() > 0 else x
+        return x
+
+    f = fuse(halving)
+    for _ in range(100):
+        assert_same(f(abs(X)), halving(abs(X)))
+    assert f.cache_info().hits == 99
+
+
+def test_a_function_that_only_hands_out_many_views_soon_runs_plain():
+    f, table = fuse(lambda table: [*table, table[0] + 1]), normal(30, 3)
+    for _ in range(100):
+        assert all(np.shares_memory(row, table) for row in f(table)[:-1])
+    assert "runs plain" in f.last_miss
+
+
+@pytest.mark.parametrize(
+    "kind", [dict, collections.OrderedDict, lambda **kw: collections.defaultdict(int, kw)]
+)
+def test_a_loop_that_stores_to_the_dict_that_it_goes_through_is_one_kernel(kind):
+    def decay(weights):
+        for name, values in weights.items():
+            weights[name] = values * 0.5 + len(weights)
+
+    f, ours, numpys = fuse(decay), kind(a=X, b=X + 1, c=X + 2), kind(a=X, b=X + 1, c=X + 2)
+    assert len(f.plan(ours).segments) == 1
+    for _ in range(3):
+        f(ours), decay(numpys)
+        assert_same(dict(ours), dict(numpys))
+
+
+def test_a_key_that_a_loop_adds_to_its_dict_is_noticed():
+    def grow(weights):
+        for name in weights:
+            weights[name + "'"] = weights[name] * 2
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="changed size"):
+            fuse(grow)(weights := {"a": X, "b": X})
+        assert list(weights) == ["a", "b", "a'"]
+
+
+def test_a_view_that_is_returned_follows_each_calls_layout():
+    f = fuse(lambda x, at: (x[at:, ::-1].T, x.reshape(-1)[1::2]), strict=True)
+    for x in [normal(4, 6), normal(5, 3), normal(8, 6)[::2], normal(4, 6).astype(">f4"), normal(4, 6)]:
+        for at in (1, 2):
+            got, wanted = f(x, at), f.__wrapped__(x, at)
+            assert_same(got, wanted)
+            assert got[0].strides == wanted[0].strides and np.shares_memory(got[0], x)
