@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusedsl.runtime.strides import has_strides
 from fusedsl.schedule.fusion.steps import LibraryStep
 from fusedsl.support.trees import leaves_of, unflatten
 
+MIN_POOLED_ELEMENTS = 1 << 18  # of a result, whose page faults would cost more than the way to the pool
 Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]  # the first fields of an `Allocation`
 
 
@@ -43,10 +45,16 @@ def library_launch(step: LibraryStep, warned_about: set[str]) -> Callable[..., S
 
     def run(leaves: Sequence[Any], layouts: Sequence[Layout]) -> Sequence[Any]:
         args, kwargs = unflatten(structure, iter(leaves))
+        if step.device == "cpu" and _is_large(layouts):
+            from fusedsl.runtime.cpu.native import runtime  # `import fusedsl` must not load LLVM
+
+            return conformed(runtime().pooled(function, *args, **kwargs), leaves, layouts)
         return conformed(call_on(step.device, function, args, kwargs, name, warned_about), leaves, layouts)
 
     def run_directly(leaves: Sequence[Any], layouts: Sequence[Layout]) -> Sequence[Any]:
         """A small product takes NumPy a microsecond, and `run` ten."""
+        if _is_large(layouts):
+            return run(leaves, layouts)
         if keywords:
             result = function(*leaves[:count], **dict(zip(keywords, leaves[count:], strict=True)))
         else:
@@ -57,6 +65,10 @@ def library_launch(step: LibraryStep, warned_about: set[str]) -> Callable[..., S
         return conformed(result, leaves, layouts)
 
     return run if step.device != "cpu" or any(positional) or any(named) else run_directly
+
+
+def _is_large(layouts: Sequence[Layout]) -> bool:
+    return bool(layouts) and math.prod(layouts[0][0]) >= MIN_POOLED_ELEMENTS
 
 
 def _conform(result: Any, layout: Allocation, operands: Sequence[Any], step: LibraryStep) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusedsl.driver import graphs
 from fusedsl.driver.graphs import LoopBatcher
-from fusedsl.driver.trees import Tree
+from fusedsl.driver.trees import TOO_SMALL_TURNS, Tree
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.driver import opened
@@ -40,9 +40,7 @@ Trace = Callable[[Tree, Stop], Any]
 
 def why_plain(effort: Effort) -> str | None:
     """Of a loop, from its first turn."""
-    if effort.may_run_plain and effort.gain <= 0:
-        return "its turns work on too few elements for kernels to pay"
-    return None
+    return TOO_SMALL_TURNS if effort.may_run_plain and effort.gain <= 0 else None
 
 
 def _is_inert(items: Any) -> bool:
@@ -106,14 +104,15 @@ class LoopRunner(Service):
         state, fixed = values[: len(loop.carried)], values[len(loop.carried) :]
         head = (self._turn or loop.turn(self._names, cells), *stack[: len(stack) - loop.is_for])
         items = zip(stack[-1]) if loop.is_for else itertools.repeat(())
-        runs, exit_taken = tree.runs, AGAIN
+        gain, exit_taken = tree.gain, AGAIN
         count = operator.length_hint(stack[0]) if loop.is_for and type(stack[0]) is _RANGE_ITERATOR else 0
         batcher = LoopBatcher(tree.root, len(head), count > 0)
         if not tree.pause and count > len(TURNS_IN_A_BLOCK) and size >= MIN_BLOCKED_SIZE:
             exit_taken, state = self._turns(tree, head, itertools.islice(items, 1), state, fixed, batcher)
             if not (exit_taken or tree.pause) and _is_elementwise(tree) and not loop.has_other_exits:
                 exit_taken, state = self._in_blocks(size, head[0], stack[0], state, fixed)
-                tree.runs, count = tree.runs + count, 0
+                tree.note_turns(count)
+                count = 0
         if not (exit_taken or tree.pause) and count >= graphs.MIN_TURNS:
             exit_taken, state = self._turns(
                 tree, head, itertools.islice(items, graphs.PLAIN_TURNS), state, fixed, batcher
@@ -123,7 +122,7 @@ class LoopRunner(Service):
         if not (exit_taken or tree.pause):
             exit_taken, state = self._turns(tree, head, items, state, fixed, batcher)
         batcher.prepare(state)
-        self.gain = (tree.runs - runs) * max(tree.effort.gain, 0) or -PLAIN_LOOP_COST
+        self.gain = max(tree.gain - gain, 0) or -PLAIN_LOOP_COST
         self.why_plain = tree.why_plain if tree.pause else None
         if exit_taken or not tree.pause:
             return exit_taken, state
@@ -158,7 +157,7 @@ class LoopRunner(Service):
                     break
             except Exception as error:  # noqa: BLE001  # the loop's own frame raises it again
                 return self.loop.raised(error, state)
-            tree.runs += 1
+            turns = 1
             if opened and may_batch:
                 chosen.batcher = batcher
             outcome, item = root.follow(registers := (*head, *item, *state, *fixed)), None
@@ -169,12 +168,13 @@ class LoopRunner(Service):
                 counter, state, registers = itertools.count(), outcome[1], ()
                 run = map(operator.itemgetter(0), zip(itertools.islice(items, _REPEATS), counter))  # noqa: B905
                 outcome = repeat(head, run, state, fixed)
-                tree.runs += next(counter)
+                turns += next(counter)
                 if type(outcome) is tuple:
                     outcome, item = (AGAIN, outcome[0]), outcome[1]
             exit_taken, state = (
                 outcome if type(outcome) is tuple else self._missed(tree, outcome, registers, batcher)
             )
+            tree.note_turns(turns)
             if exit_taken:
                 return exit_taken, state
         return AGAIN, state
@@ -218,7 +218,7 @@ class LoopRunner(Service):
             outcome = traced.run((*head, counter, *state, *values[len(state) :]))
             return outcome[1] if type(outcome) is tuple and outcome[0] == AGAIN else None
 
-        tree.runs += graphs.launch_most(gpu, turn, state, values, items, self._copy)
+        tree.note_turns(graphs.launch_most(gpu, turn, state, values, items, self._copy))
 
     def _missed(self, tree: Tree, outcome: Any, registers: tuple[Any, ...], batcher: LoopBatcher) -> Any:
         is_first = not tree.root.children

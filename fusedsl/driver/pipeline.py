@@ -113,6 +113,7 @@ class Driver:
             tree.size = size
         if type(outcome) is RunPlain:
             caches.misses, caches.body_runs = caches.misses - 1, caches.body_runs - 1
+            caches.last_miss = f"the function runs plain: {outcome.reason}"
         elif tree.effort.obstacle:
             caches.last_miss = f"the Python body runs on every call: {tree.effort.obstacle}"
             _log.info("%s: %s", self.name, caches.last_miss)

@@ -22,6 +22,8 @@ GRACE_LOSS, MIN_GRACE = 2_000_000, 2
 MAX_GRACE_WITH_EFFECTS = 64  # runs
 # One with many segments loses the most, so its grace is a few runs.
 MANY_SEGMENTS, SHORT_GRACE_LOSS, MAX_SHORT_GRACE = 6, 150_000, 16
+MAX_LOOP_LOSS = 200_000
+TOO_SMALL_TURNS = "its turns work on too few elements for kernels to pay"
 _UNKEPT_WEIGHT = 10  # a trace that no later call can use
 _MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what an attempt does
 
@@ -29,7 +31,7 @@ _MAX_OVERHEAD = 8  # between two attempts, plain runs cost this many times what 
 def _grace(effort: Effort) -> int:
     if effort.segments < MANY_SEGMENTS:
         runs = max(GRACE_LOSS // -effort.gain, MIN_GRACE)
-        return runs if effort.is_self_contained else min(runs, MAX_GRACE_WITH_EFFECTS)
+        return runs if effort.is_self_contained and not effort.breaks else min(runs, MAX_GRACE_WITH_EFFECTS)
     if effort.obstacle:
         return MIN_GRACE
     return clamp(SHORT_GRACE_LOSS // -effort.gain, MIN_GRACE, MAX_SHORT_GRACE)
@@ -42,6 +44,7 @@ class Tree:
         self.body, self.root = body, Stretch(None, 0)
         self.history: dict[Hashable, Any] = {}
         self.runs = 0  # replays and traces
+        self.gain = 0  # of all those, if they are the turns of a loop
         self.pause: float = 0  # how many of the next runs are to be plain
         self.why_plain = ""
         self.first_plain_run: float = 0
@@ -66,6 +69,8 @@ class Tree:
         """After a fast-forward, the effort is not that of a whole run."""
         self._traces += 1
         self.effort = effort if is_whole or not self.effort.ops else self.effort
+        if is_whole and not effort.obstacle and self.root.children:
+            self.root.children[0].gain = effort.gain
         self._may_pause &= effort.may_run_plain
         self.is_self_contained &= effort.is_self_contained
         self._unkept = self._unkept + 1 if effort.obstacle not in (None, RAISED) else 0
@@ -83,6 +88,13 @@ class Tree:
             self.pause = self.first_plain_run = 0
         if self.root.size() > MAX_STRETCHES:
             self.root.children = ()
+
+    def note_turns(self, count: int) -> None:
+        """Of a loop, by the trace that served last. Its first turn need not be like the rest."""
+        self.runs += count
+        self.gain += count * self.root.children[0].gain if self.root.children else 0
+        if self.gain < -MAX_LOOP_LOSS and self._may_pause:
+            self.pause, self.why_plain = math.inf, TOO_SMALL_TURNS
 
     def note_plan(self, segments: int, size: float, argument_shapes: Hashable) -> None:
         """A trace was fitted to new shapes. Those of arguments tend to come again, and those of state not."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from fusedsl.graph.symbolic import Expr, in_order
+from fusedsl.graph.symbolic import Expr, in_order, pack
 
 F = TypeVar("F")
 
@@ -82,6 +82,8 @@ class Source:
                     "*".join([hex(w)] * (w != 1 or not factors) + [names[f] for f in factors])
                     for factors, w in expr.attr
                 )
+            elif expr.op is pack:
+                text = self.numbers(expr.args)
             elif form := _WRITTEN_OUT.get(id(expr.op)):
                 text = form.format(*map(self.number, expr.args))
             else:

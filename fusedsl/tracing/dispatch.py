@@ -17,6 +17,7 @@ from fusedsl.graph.node import Operation
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
+from fusedsl.tracing.effort import MAX_SCALAR_OPS, TOO_MANY_SCALAR_OPS
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rehearsal import rehearse
@@ -89,6 +90,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         session.note_library_call(node)
     if session.tape:
         session.tape.checkpoint(site)
+    elif outside.has_scalar_ops(MAX_SCALAR_OPS):
+        outside.detach(TOO_MANY_SCALAR_OPS, [result])
+        return outside.settled(result)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:
         session.flush()
     return result

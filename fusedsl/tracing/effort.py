@@ -13,6 +13,9 @@ _PLAIN_CALL_COST = 800  # to call a function plain through the decorator
 PLAN_COST = 250_000  # to fit each segment of a known program to new shapes
 RAISED = "it raised"  # the one obstacle that says nothing of later calls
 
+# Ops on single elements cost NumPy least. A trace of many is given up, and sooner if it breaks the graph.
+MAX_SCALAR_OPS, MAX_SCALAR_OPS_BEFORE_BREAK = 1_500, 400
+TOO_MANY_SCALAR_OPS = "it takes too many steps on single elements to trace"
 # What a call of one of NumPy's functions costs however small its arrays are. Those named here run Python.
 _UFUNC_COST = 450
 _CALL_COSTS = {

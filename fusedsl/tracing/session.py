@@ -19,7 +19,7 @@ from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
 from fusedsl.support.locks import RLock
-from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.effort import MAX_SCALAR_OPS_BEFORE_BREAK, TOO_MANY_SCALAR_OPS, Effort
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
 from fusedsl.tracing.replay.steps import Launch, Plans
@@ -139,6 +139,7 @@ class Session(Builder):
         self.unwinding: Unwind | None = None
         self.lock = RLock()
         self.flush_count = self.op_count = self.write_count = self.assignment_count = self.join_count = 0
+        self.library_count = 0
         self.call_count = self._made_in_call = 0  # of the user's array calls, and of storages in the latest
         self.site: Site | None = None  # of the user's call that is being recorded
         self.literal_count = 0
@@ -343,6 +344,7 @@ class Session(Builder):
         stored = [each for each in map(_without_views, (result, *result.args)) if each.op != "input"]
         nbytes = sum(product(each.shape) * each.dtype.itemsize for each in {*stored} - self._library_arrays)
         self._library_arrays.update(stored)
+        self.library_count += 1
         self._library_calls, self._library_bytes = self._library_calls + 1, self._library_bytes + nbytes
         is_exempt = self.tape or self.executor.deferrer or self._library_calls < MIN_LIBRARY_CALLS
         if not is_exempt and self.facts.less(MAX_LIBRARY_BYTES, self._library_bytes):
@@ -359,6 +361,12 @@ class Session(Builder):
         recorder, is_replayed = self.recorder, self.recorder.is_behind
         if event:
             self.executor.allow_break(event)
+        if (
+            last is None
+            and not recorder.has_effects
+            and self.outside.has_scalar_ops(MAX_SCALAR_OPS_BEFORE_BREAK)
+        ):
+            self.unwind(TOO_MANY_SCALAR_OPS)
         if last is None or self.may_fail:
             self.outside.objects.guard_distinct()
         recording, self.graph.recording = self.graph.recording, None

@@ -111,3 +111,21 @@ def test_unloaded_cpu_kernels_leave_nothing_behind():
 
     before = resident_after_loading(100)
     assert resident_after_loading(1500) - before < 1500 * 2000
+
+
+def test_a_large_result_of_a_library_call_comes_from_the_pool():
+    x, ordered = normal(1 << 18), fuse(np.sort)
+    result = ordered(x)
+    np.testing.assert_array_equal(result, np.sort(x))
+    names = [np._core.multiarray.get_handler_name(each) for each in (result, ordered(x[:99]), np.sort(x))]
+    assert names == ["fusedsl_pool", "default_allocator", "default_allocator"]
+
+
+def test_operands_that_are_stored_for_library_calls_are_not_all_kept():
+    def medians(x):
+        return [np.median(x * k) for k in range(1, 13)]
+
+    x = np.arange(1 << 20, dtype=float)
+    f = fuse(medians)
+    assert f(x) == medians(x)
+    assert max(len(segment.ops) for segment in f.plan(x).segments) <= 4

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import importlib
 import os
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from fusedsl.codegen.cpu.support.entry import runtime_ir
+from fusedsl.codegen.cpu.support.entry import SET_HANDLER, runtime_ir
 from fusedsl.runtime.cpu import compiler, limits
 from fusedsl.runtime.launching import CompileCounts, Launch
 from fusedsl.runtime.python_api import capsule_pointer, python_api
@@ -58,7 +60,10 @@ class NativeRuntime:
         for name, value in self._objects.items():
             self._word(name).value = id(value)
         numpy_api = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-        self._word("numpy_api").value = capsule_pointer(numpy_api, None)
+        self._word("numpy_api").value = table = capsule_pointer(numpy_api, None)
+        self._set_handler = ctypes.cast(table, ctypes.POINTER(ctypes.PYFUNCTYPE(_OBJECT, _OBJECT)))[
+            SET_HANDLER
+        ]
         self.limit_pool(default_pool_limit())
 
         _add_reference((self, _HANDLER_NAME))
@@ -70,6 +75,13 @@ class NativeRuntime:
         """The entry as a builtin function, which keeps `referents` alive."""
         launch: Launch = _new_builtin(self._method, (record, *referents), None)
         return launch
+
+    def pooled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls one of NumPy's functions, whose arrays then come from the pool."""
+        # The handler is a context variable, so it ends with this copy of the context.
+        context = contextvars.copy_context()
+        context.run(self._set_handler, self._objects["handler_capsule"])
+        return context.run(function, *args, **kwargs)
 
     @property
     def idle_bytes(self) -> int:

@@ -24,6 +24,7 @@ MAX_UNROLLED_IF_VARYING = 8  # where the count is an argument, or a size that ha
 MAX_UNROLLED_IF_ASSIGNING = 12
 MAX_UNROLLED_IF_LITERAL = 128  # where the count is a constant, and each op works on whole arrays
 MAX_UNROLLED_OPS = 400  # what one kernel holds
+LIBRARY_OPS = 12  # that a library call counts as. It adds segments, and nothing fuses across it
 
 
 @dataclass
@@ -34,6 +35,7 @@ class _Start:
     assignments: int
     joins: int
     array_ops: int
+    library_calls: int
     turns: int = 0
 
 
@@ -48,6 +50,7 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
             session.assignment_count,
             session.join_count,
             session.executor.effort.array_ops,
+            session.library_count,
         )
     start = gate.loops[loop]
     start.turns += not is_first
@@ -74,7 +77,8 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
             return bool(peek(count) > MAX_ITEMS)
         if not is_first:
             turns = start.turns + peek(count)
-            will_be_large = (session.op_count - start.ops) * turns > MAX_UNROLLED_OPS * start.turns
+            size = session.op_count - start.ops + LIBRARY_OPS * (session.library_count - start.library_calls)
+            will_be_large = size * turns > MAX_UNROLLED_OPS * start.turns
             # Unrolled, each assignment to a part of an array is a test for all of its elements.
             assigns_parts = session.assignment_count > start.assignments and turns > MAX_UNROLLED_IF_ASSIGNING
             array_ops = session.executor.effort.array_ops - start.array_ops

@@ -34,6 +34,7 @@ class Stretch:
         self.effects: list[Read | Effect | Launch] = []
         self.choices: list[Any] = []  # those made while it was recorded, which a new run must make again
         self.result: list[Any] = []  # the operand that is returned, if the call ends here
+        self.gain = 0  # of a first stretch: that of the run which made it, as `Effort` counts
         self.children: tuple[Stretch, ...] = ()  # the one that served last comes first
         self.run: Callable[[Registers], Any] = self._first_run
 

@@ -368,3 +368,61 @@ def test_a_row_of_a_larger_array_is_prefetched():
     double, rows = (lambda x: x * 2), normal(8, 2000, dtype=float)
     assert check(double, rows[3].copy()).segments[0].schedule.prefetch is False
     assert fuse(double).plan(rows[3]).segments[0].schedule.prefetch
+
+
+def butterflies(x):
+    if len(x) == 1:
+        return np.array(x)
+    even, odd = butterflies(x[::2]), butterflies(x[1::2])
+    return np.array(
+        [a + b for a, b in zip(even, odd, strict=True)] + [a - b for a, b in zip(even, odd, strict=True)]
+    )
+
+
+def test_a_recursion_over_single_elements_runs_plain_with_nothing_compiled():
+    f, x = fuse(butterflies), normal(512)
+    for _ in range(3):
+        assert_same(f(x), butterflies(x), exact=True)
+    assert f.cache_info().compiles + f.cache_info().disk_hits == 0
+    assert "single elements" in f.plan(x).reruns_body and "single elements" in f.last_miss
+
+
+def test_a_long_scalar_stretch_after_an_effect_goes_on_plain(monkeypatch):
+    monkeypatch.setattr("fusedsl.tracing.dispatch.MAX_SCALAR_OPS", 20)
+
+    def logged(x, log):
+        log.append(float(x.sum()))
+        return butterflies(x * 2), [x[0] * 3, x[x > 0]]
+
+    f, x, log = fuse(logged), normal(8, dtype=float), []
+    for call in range(1, 4):
+        assert_same(f(x, log), logged(x, []))
+        assert len(log) == call
+    assert "single elements" in f.last_miss
+
+
+def test_a_loop_runs_plain_if_only_its_first_turns_gain():
+    def distances(points, out):
+        for i in range(len(points)):
+            for j in range(len(points)):
+                total = 0.0
+                for k in range(points.shape[1]):
+                    gap = points[i, k] - points[j, k]
+                    total += gap * gap
+                out[i, j] = total
+
+    f, points, ours, numpys = fuse(distances), normal(60, 8), np.zeros((60, 60)), np.zeros((60, 60))
+    f(points, ours), distances(points, numpys)
+    assert_same(ours, numpys, exact=True)
+    assert any(runner.why_plain for runner in f._driver.caches.loops.values())
+
+
+def test_a_short_loop_of_many_library_calls_is_rolled():
+    def power(a, x):
+        for _ in range(30):
+            x = np.tanh(a @ x)
+        return x
+
+    f, a = fuse(power), normal(200, 200, dtype=float) / 20
+    assert [loop.turns for loop in f.plan(a, a).loops] == [29]
+    np.testing.assert_allclose(f(a, a), power(a, a), atol=1e-12)

@@ -16,7 +16,7 @@ POOLED_BYTES = 1 << 18
 _BRIEF_ELEMENTS = 1024
 
 # Places in NumPy's C API table, which are fixed for all of NumPy 2.
-_ARRAY_TYPE, _NEW_FROM_DESCR, _MULTIPLY_LIST, _SET_HANDLER = 2, 94, 158, 304
+_ARRAY_TYPE, _NEW_FROM_DESCR, _MULTIPLY_LIST, SET_HANDLER = 2, 94, 158, 304
 
 _HEADER = Struct(*(f"i64 {field}" for field in Header._fields))
 _PHASE = Struct("ptr function", "i64 tasks", "i64 parallel")
@@ -244,7 +244,7 @@ entry:
   %type_at = alloca ptr
   %value_at = alloca ptr
   %traceback_at = alloca ptr
-  {_read_numpy_api("set_handler", _SET_HANDLER)}
+  {_read_numpy_api("set_handler", SET_HANDLER)}
   %ours = load ptr, ptr @handler_capsule
   %usual = call ptr %set_handler(ptr %ours)
   {if_null("usual", "fail", "allocate")}
