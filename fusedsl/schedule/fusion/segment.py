@@ -44,6 +44,7 @@ class Candidate(NamedTuple):
     reads: list[tuple[Node, Index]]
     grain: Axis | None  # the axis along which its large arrays lie in memory, if they agree
     streams: tuple[Node, ...]  # the arrays that it reads, where they are as large as its loops
+    is_cheap: bool  # so that memory sets its speed
 
     def axes(self, dims: Iterable[int] | None = None) -> list[Axis]:
         return leaves(
@@ -135,7 +136,7 @@ class Segment:
     def _is_crowded_for(self, candidate: Candidate) -> bool:
         """As with an update of each array in a dict. A CPU's caches follow only a few streams well."""
         is_full = self.device == "cpu" and len(self.streams) >= MAX_STREAMS
-        is_unrelated = is_full and self.streams.isdisjoint(candidate.streams)
+        is_unrelated = is_full and candidate.is_cheap and self.streams.isdisjoint(candidate.streams)
         return is_unrelated and self.facts.less(MAX_POINTS_IN_ANY_STREAMS, _size(self.axes))
 
     def _skip_other_rows(self, a: Node, b: Node) -> bool:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from fusedsl.graph.node import CUT, Node, Operation
 from fusedsl.graph.primitives import SCANS, SCATTERS
 from fusedsl.graph.views import dense_strides
-from fusedsl.schedule.fusion.roots import Roots, loop_shape
+from fusedsl.schedule.fusion.roots import FUNCTION_COST, Roots, loop_shape
 from fusedsl.schedule.fusion.segment import Candidate, Reason, Segment, shapes_differ
 from fusedsl.schedule.loops.indices import Axis, Index, combine, counter, leaves
 from fusedsl.schedule.loops.lowering import Lowering, Request, Rule, parts_of
@@ -79,7 +79,8 @@ class Segmenter:
                 grain = self._grain(loads, leaves(itertools.chain(*dims)))
                 points = math.prod(self.facts.peek_all(shape))
                 streams = {each: None for each, _ in loads if self.roots.size.get(each, 0) >= points}
-                return Candidate(node, shape, dims, folded, reads, grain, tuple(streams))
+                is_cheap = self.roots.cost.get(node, 0) < FUNCTION_COST
+                return Candidate(node, shape, dims, folded, reads, grain, tuple(streams), is_cheap)
             except AxisWasSplit:
                 loads.clear()
 

@@ -129,6 +129,8 @@ class Contraction(NamedTuple):
             shape = tuple(map(force, product.shape[: len(self.output)]))
             sums = [np.sum(product[at], dtype=wide) for at in np.ndindex(shape)]
             return np.stack(sums).reshape(shape).astype(self.dtype)
+        if axes == (1,) and self.output and self._has_lines_along(self.output[0]):
+            product, axes = product.T, (0,)  # in the order of memory, as `a @ x` is, so they can share a pass
         return (np.sum(product, axes, wide) if axes else product[()]).astype(self.dtype)
 
     def _has_few_long_columns(self) -> bool:
@@ -136,9 +138,12 @@ class Contraction(NamedTuple):
         columns = [label for label in self.output if self.extents[label] != 1]
         if len(columns) != 1 or not self.summed or not self._is_on_cpu():
             return False
-        if not any(self._innermost(at) == columns[0] for at, each in enumerate(self.inputs) if len(each) > 1):
+        if not self._has_lines_along(columns[0]):
             return False
         return bool(1 < self.size(columns) <= MAX_FEW_COLUMNS and self.size(self.summed) >= MIN_LONG_COLUMN)
+
+    def _has_lines_along(self, label: Any) -> bool:
+        return any(self._innermost(at) == label for at, each in enumerate(self.inputs) if len(each) > 1)
 
     def _innermost(self, operand: int) -> Any:
         """The label of its axis with the least stride."""

@@ -238,7 +238,7 @@ def test_column_sums_leave_many_short_rows_on_the_cpu(rows, length, segments):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda a, b: (a @ b[0], b[1] @ a),
+        lambda a, b: (a @ b[0], (a.T * b[1]).sum(1)),
         lambda a, b: (a.sum(1), b.T.max(1)),
         lambda a, b: (a.T.sum(1), a.T.sum(0)),
         lambda a, b: (a.sum(1), np.exp(b.T)),
@@ -282,3 +282,7 @@ def test_results_that_share_an_array_stay_together_however_far_apart_they_are_ma
     xs = [normal(5000) for _ in range(24)]
     assert [len(segment.ops) for segment in fuse(moments).plan(xs).segments] == [8] * 6
     np.testing.assert_array_equal(fuse(moments)(xs), moments(xs))
+
+
+def test_costly_results_of_unrelated_arrays_share_a_kernel():
+    assert len(fuse(lambda xs: [np.tanh(x) for x in xs]).plan([normal(5000) for _ in range(12)]).kernels) == 1

@@ -83,3 +83,18 @@ def test_strict_keeps_a_lone_product_in_a_kernel():
     product, a, x = fusedsl.fuse(np.matmul, strict=True), normal(1024, 300), normal(300)
     assert [segment.kind for segment in product.plan(a, x).segments] == ["reduction"]
     np.testing.assert_allclose(product(a, x), a @ x, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_products_from_both_sides_share_a_pass_over_the_matrix(order):
+    def both(a, x, y):
+        return (a @ x + 1, y @ a + 1) if order == "C" else (y @ a + 1, a @ x + 1)
+
+    arguments = (
+        np.asarray(normal(200, 300, dtype=float), order=order),
+        normal(300, dtype=float),
+        normal(200, dtype=float),
+    )
+    assert fusedsl.fuse(both).plan(*arguments).segments[0].ops.count("matmul") == 2
+    for got, wanted in zip(fusedsl.fuse(both)(*arguments), both(*arguments), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-11)
