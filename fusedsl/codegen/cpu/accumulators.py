@@ -163,14 +163,15 @@ class Variance(Blocked):
 
     def _recentre(self, state: State, count: Vector) -> tuple[Vector, Vector]:
         """A block's mean less its pivot, and its squared deviations from that mean."""
-        do = self.emit.do
-        deviations, squares = (self.emit.cast(field, "float64") for field in state)
-        shift = do("multiply", deviations, do("divide", 1, count))
-        excess = do("multiply", deviations, shift)
-        # Squares that overflow stay infinite. With an infinite element the shift is too, which gives NaN.
-        excess = do("where", do("equal", squares, inf), do("subtract", shift, shift), excess)
+        do, cast, (deviations, squares) = self.emit.do, self.emit.cast, state
+        share = do("divide", 1, count)
+        # The squares were rounded to their own type, so a wider one would add nothing here but latency.
+        excess = do("multiply", deviations, do("multiply", deviations, cast(share, self.dtype)))
+        # Squares that overflow stay infinite. An infinite element gives NaN.
+        excess = do("where", do("equal", squares, inf), do("subtract", deviations, deviations), excess)
         corrected = do("subtract", squares, excess)
-        return shift, do("where", do("less", corrected, 0), 0, corrected)
+        corrected = do("where", do("less", corrected, 0), 0, corrected)
+        return do("multiply", cast(deviations, "float64"), share), cast(corrected, "float64")
 
     def _chan(self, left: State, right: State, gap: Vector, squares: Vector) -> tuple[Vector, Vector, Vector]:
         """The joint count, how far the joint mean is short of the right one, and the right side's squares.
