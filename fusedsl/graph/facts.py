@@ -19,6 +19,7 @@ class Facts:
         self.guards: dict[Expr, Any] = {}  # in the order asked: an earlier one may protect a later
         self._values: dict[Expr, Any] = {}
         self._answers: dict[tuple[Any, Size, Size], bool] = {}
+        self._emptiness: dict[Shape, bool] = {}
         self._first_with_value: dict[int, Size] = {0: 0, 1: 1, -1: -1}
 
     def forget_inputs(self) -> None:
@@ -84,7 +85,9 @@ class Facts:
         return len(a) == len(b) and all(map(self.equal, a, b))
 
     def is_empty(self, shape: Shape) -> bool:
-        return any(self.equal(extent, 0) for extent in shape)
+        if shape not in self._emptiness:
+            self._emptiness[shape] = any(self.equal(extent, 0) for extent in shape)
+        return self._emptiness[shape]
 
     def canonical(self, size: Size) -> Size:
         """One spelling for each value, so that equal indices are recognised as the same."""

@@ -18,7 +18,7 @@ REUSED = "reused"  # and of one whose every element a contraction reads many tim
 SOURCES = ("input", "constant", "scalar", "iota")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)  # nothing changes one, and `frozen` would triple its cost
 class Node:
     """An array's value. Elementwise primitives broadcast their operands, as in NumPy.
 
@@ -82,6 +82,10 @@ class Operation:
     results: tuple[Node | None, ...] = ()  # of `call`; None for one that an earlier operation made
     if_alone: str = ""  # why `call` should run, if nothing would fuse with it
     may_fail: bool = False  # for some data. All writes to inputs in its piece come after it
+
+    @property
+    def library_results(self) -> list[Node]:
+        return [node for node in self.results if node and node.op == "library"]
 
 
 @dataclass

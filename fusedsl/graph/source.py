@@ -82,15 +82,18 @@ class Source:
                     "*".join([hex(w)] * (w != 1 or not factors) + [names[f] for f in factors])
                     for factors, w in expr.attr
                 )
-            elif expr.op is pack:
-                text = self.numbers(expr.args)
-            elif form := _WRITTEN_OUT.get(id(expr.op)):
-                text = form.format(*map(self.number, expr.args))
             else:
-                text = f"{self.refer(expr.op)}({', '.join(map(self.number, expr.args))})"
+                text = self.call(expr.op, expr.args)
             names[expr] = f"e{len(names)}"
             self.line(f"{names[expr]} = {text}")
         return names[number]
+
+    def call(self, function: Any, operands: Iterable[Any]) -> str:
+        """Code for its result."""
+        names = [*map(self.number, operands)]
+        if form := _WRITTEN_OUT.get(id(function)):
+            return form.format(*names)
+        return tuple_of(names) if function is pack else f"{self.hold(function)}({', '.join(names)})"
 
     def numbers(self, numbers: Iterable[Any]) -> str:
         return tuple_of(map(self.number, numbers))

@@ -80,10 +80,9 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     if cause:  # outside the handler, so that NumPy's own errors have no context of ours
         selections.resolve(operands)
         result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
-    made = (each for each in ([] if cause else leaves_of(result)) if is_proxy(each))
-    makes_array = any(not any(each is operand for operand in operands) for each in made)
-    session.op_count += bool(cause) or makes_array or function in MUTATORS or kwargs.get("out") is not None
-    by_library = [node for node in operation.results if not cause and node and node.op == "library"]
+    is_op = cause or function in MUTATORS or kwargs.get("out") is not None or _is_new(result, operands)
+    session.op_count += bool(is_op)
+    by_library = [] if cause else operation.library_results
     if session.is_open and (elements := _elements_touched(session, function, result, operands)) > 1:
         session.executor.effort.count_array_op(operation.name, elements, is_fused=not (cause or by_library))
     for node in by_library:
@@ -96,6 +95,11 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:
         session.flush()
     return result
+
+
+def _is_new(result: Any, operands: list[Any]) -> bool:
+    """Whether it holds an array that is none of these."""
+    return any(is_proxy(each) and id(each) not in map(id, operands) for each in leaves_of(result))
 
 
 def _elements_touched(session: Session, function: Any, result: Any, operands: list[Any]) -> int:
@@ -144,9 +148,7 @@ def _recorded(
             result = (
                 lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs, operands)
             )
-        is_library = operation.name not in _NEVER_FAIL and any(
-            n and n.op == "library" for n in operation.results
-        )
+        is_library = bool(operation.library_results) and operation.name not in _NEVER_FAIL
         may_fail = is_library or len(session.checks) > checks
         if not may_fail or is_settled or function in MUTATORS or "out" in kwargs or not outside.must_wait():
             break
@@ -231,7 +233,7 @@ def _described_result(
     results = leaves_of(result)
     nodes = [read(each).node if is_proxy(each) else None for each in results]
     operation.results = tuple(n if n and n.id >= first_node and n.op != "input" else None for n in nodes)
-    if not any(each is operand for each in results for operand in operands):  # as with `out=`
+    if call and not any(each is operand for each in results for operand in operands):  # as with `out=`
         operation.call = call
     return result
 

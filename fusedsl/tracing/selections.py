@@ -150,13 +150,12 @@ def handed_on(tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
 def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
     """How to record this call with no break, if it makes or uses a selection and there is a way."""
     if function in (operator.getitem, operator.setitem) and not is_lazy(args[0]):
-        mask, location = _mask_in(args[1], args[0]), current_site().location
-        if mask is None:
+        if (mask := _mask_in(args[1], args[0])) is None:
             return None
         if _picks_few_columns(args[0], args[1], mask):
             return _leave_to_numpy
         if function is operator.getitem:
-            return lambda: _select(args[0], args[1], mask, location)
+            return lambda: _select(args[0], args[1], mask)
         return (lambda: _put_back(*args)) if is_lazy(args[2]) and _same_mask(mask, args[2]._mask) else None
     lazy = [arg for arg in args if is_lazy(arg)]
     if not lazy or not all(_same_mask(each._mask, lazy[0]._mask) for each in lazy):
@@ -244,9 +243,9 @@ def _masked_view(array: Any, key: Any, mask: Any) -> tuple[Any, int]:
     return view, view.ndim - axis - mask.ndim
 
 
-def _select(array: Any, key: Any, mask: Any, location: str) -> Selection:
+def _select(array: Any, key: Any, mask: Any) -> Selection:
     view, after = _masked_view(array, key, mask)
-    selection = Selection(fresh(read(view)), fresh(read(mask)), after, location)
+    selection = Selection(fresh(read(view)), fresh(read(mask)), after, current_site().location)
     selection._source = view
     return selection
 

@@ -113,6 +113,8 @@ class Lowering:
 
     def _operand(self, request: Request, node: Node) -> Request:
         """The request for an operand that is broadcast to the node asked for."""
+        if not node.shape or node.shape == request.node.shape:
+            return Request(node, request.at if node.shape else (), request.mask)
         skipped = len(request.at) - len(node.shape)
         index = zip(request.at[skipped:], node.shape, request.node.shape[skipped:], strict=True)
         at = tuple(i if self.facts.equal(own, full) else ZERO for i, own, full in index)

@@ -36,7 +36,7 @@ _ARITHMETIC = [
 
 def as_operands(gate: Gate, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """If a rule could not take them all, they stay as they are: a callback must get the very lists."""
-    if all(map(is_stand_in, args)) and not kwargs:
+    if not kwargs and all(type(each) in (float, int) or is_stand_in(each) for each in args):
         return args, kwargs
     if function is np.block or (function in MUTATORS and args and not is_proxy(args[0])):
         return args, kwargs

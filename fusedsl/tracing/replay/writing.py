@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import keyword
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from fusedsl.graph.builder import shape, strides
 from fusedsl.graph.facts import Facts
 from fusedsl.graph.source import Source, tuple_of
-from fusedsl.graph.symbolic import Expr, given, pack
+from fusedsl.graph.symbolic import Expr, given
 from fusedsl.runtime.arrays import is_writeable, layout_of
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.streams import chosen
@@ -140,9 +139,12 @@ class StretchWriter:
         launch.plans.write_lookup(self._source, inputs, self._miss(explain), self._may_search)
 
     def _call(self, step: Read | Effect) -> None:
-        text = _inlined(step.function, step.operands, names := [*map(self._source.number, step.operands)])
-        text = text or f"{self._source.hold(step.function)}({', '.join(names)})"
-        self._source.line(f"{self._register()} = {text}")
+        source, operands = self._source, step.operands
+        if step.function is getattr and len(operands) == 2 and _is_plain_name(operands[1]):
+            text = f"{source.number(operands[0])}.{operands[1]}"
+        else:
+            text = source.call(step.function, operands)
+        source.line(f"{self._register()} = {text}")
 
 
 class TurnsWriter(StretchWriter):
@@ -218,16 +220,6 @@ class TurnsWriter(StretchWriter):
 
 def _admits_ndarray(check: Any) -> TypeGuard[Guard]:
     return type(check) is Guard and check.operand.op is type and check.expected is np.ndarray
-
-
-def _inlined(function: Any, operands: Sequence[Any], names: list[str]) -> str | None:
-    if function is getattr and len(operands) == 2 and _is_plain_name(operands[1]):
-        return f"{names[0]}.{operands[1]}"
-    if function is bool:
-        return f"not not {names[0]}"
-    if function is operator.getitem:
-        return f"{names[0]}[{names[1]}]"
-    return tuple_of(names) if function is pack else None
 
 
 def _is_plain_name(name: Any) -> bool:
