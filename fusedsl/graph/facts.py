@@ -52,7 +52,7 @@ class Facts:
         """The value, which later calls must repeat."""
         value = self.peek(number)
         if type(number) is Expr:
-            if type(value) in (int, bool, type):
+            if value is None or type(value) in (int, bool, type):
                 self.guards[number] = value
             else:
                 self.guards[call(exact_key, number)] = exact_key(value)

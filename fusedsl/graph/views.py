@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from fusedsl.graph.symbolic import Shape, Size
@@ -76,6 +77,7 @@ def as_order(axes: Sequence[int]) -> Order:
     return None if list(axes) == sorted(axes) else tuple(axes)
 
 
+@lru_cache(maxsize=1024)  # a replay asks for each array that it hands to other code
 def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Order:
     """Axes whose stride says nothing, as they are broadcast or of length 1, keep their places."""
     telling = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]

@@ -143,7 +143,12 @@ class Arithmetic(Lanes):
         """No CPU here divides integer vectors, and a float with twice the bits gives the exact quotient."""
         real, whole = ("float64", "int64") if ITEMSIZE[dividend.dtype] == 4 else ("float32", "int32")
         exact = Arithmetic(self.function, self.target)
-        ratio = exact.do("divide", self.cast(dividend, real), self.cast(divisor, real))
+        if divisor.lanes < dividend.lanes:
+            # A little over its inverse, so that a whole quotient is never just missed.
+            inverse = exact.do("divide", 1 + 4 * float(np.finfo(real).eps), self.cast(divisor, real))
+            ratio = exact.do("multiply", self.cast(dividend, real), inverse)
+        else:
+            ratio = exact.do("divide", self.cast(dividend, real), self.cast(divisor, real))
         whole = "int32" if dividend.dtype == "int32" else whole
         truncated = Vector(self.builder.fptosi(ratio.value, vector_type(whole, ratio.lanes)), whole)
         quotient = self.cast(truncated, dividend.dtype)

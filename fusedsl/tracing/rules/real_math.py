@@ -71,6 +71,25 @@ def _safe_divisor(b: Term) -> Term:
 
 
 def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
+    is_positive = b.node.op == "constant" and int(b.node.attr) > 0
+    quotient, rest = _divmod_by_constant(a, int(b.node.attr)) if is_positive else _divmod_by_any(a, b)
+    a.builder.graph.divisors[rest.node] = b.node
+    return quotient, rest
+
+
+def _divmod_by_constant(a: Term, divisor: int) -> tuple[Term, Term]:
+    """Compilers turn a quotient by a constant into a product."""
+    if divisor.bit_count() == 1:
+        return a.apply("right_shift", divisor.bit_length() - 1), a & (divisor - 1)
+    if a.dtype.kind == "u":
+        quotient = a.apply("quotient", divisor)
+    else:  # for a negative `a`, `a // d` is `~(~a // d)`
+        sign = a.apply("right_shift", 8 * a.dtype.itemsize - 1)
+        quotient = (a ^ sign).cast(_unsigned(a.dtype)).apply("quotient", divisor).cast(a.dtype) ^ sign
+    return quotient, a - quotient * divisor
+
+
+def _divmod_by_any(a: Term, b: Term) -> tuple[Term, Term]:
     divisor = _safe_divisor(b)
     quotient = a.apply("quotient", divisor)
     rest = a - quotient * divisor
@@ -78,7 +97,6 @@ def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
         rounded_up = rest.differs(0) & ((rest ^ divisor) < 0)
         quotient = b.equals(-1).where(-a, quotient - rounded_up.cast(a.dtype))
         rest = rounded_up.where(rest + divisor, rest)
-    a.builder.graph.divisors[rest.node] = b.node
     return b.equals(0).where(0, quotient), rest
 
 

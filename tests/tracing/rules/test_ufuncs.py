@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import scipy.special
-from support.compare import fetched, normal, placed
+from support.compare import assert_same, check, fetched, normal, placed
 from tracing.rules.samples import ALL_TYPES, BFLOAT16, COMPLEX, awkward, mismatches, pairs
 
 import fusedsl
@@ -162,3 +162,23 @@ def test_an_integer_past_int64_raises_where_numpy_does(number):
                 fusedsl.fuse(function)(np.array([True]), number)
         else:
             assert fusedsl.fuse(function)(np.array([True]), number) == want
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integers_divide_exactly_by_constants_and_by_parameters(dtype, device):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    divisors = [1, 2, 3, 7, 64, 127, limits.max]
+    near = [limits.max // d * d + gap for d in divisors for gap in (-1, 0)] + [limits.min, limits.min + 1, 0]
+    x = np.concatenate([np.array(near, dtype), rng.integers(limits.min, limits.max, 500, dtype, True)])
+    check(lambda x: [divmod(x, d) for d in divisors], x, device=device, exact=True)
+    by_parameter, there = fusedsl.fuse(divmod), placed(x, device)
+    for divisor in [*divisors, 49, 0, *[-1, -3, -49, limits.min] * (limits.min < 0)]:
+        with np.errstate(all="ignore"):
+            assert_same(fetched(by_parameter(there, divisor)), divmod(x, divisor), exact=True)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "u2"])
+def test_every_short_integer_divides_exactly_by_a_parameter(dtype):
+    x, quotient = np.arange(1 << 16).astype(dtype), fusedsl.fuse(np.floor_divide)
+    for divisor in [*range(1, 300), *range(300, np.iinfo(dtype).max, 97)]:
+        assert (quotient(x, divisor) == x // divisor).all(), divisor
