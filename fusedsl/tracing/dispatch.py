@@ -33,6 +33,10 @@ _NO_VALUE = np._NoValue
 _NEVER_FAIL = ("sort", "argsort", "matmul", "dot", "einsum", "median", "nanmedian")  # of the library's ops
 
 
+class _TooEarly(Exception):
+    """An op may fail, and the effects before it have yet to be put in order."""
+
+
 def dispatch(
     session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
@@ -132,10 +136,21 @@ def _recorded(
     lazy_rule = selections.lazy_rule(function, args, kwargs)
     if lazy_rule is None:
         selections.resolve(operands)
-    is_settled = False
-    if (function in MUTATORS or "out" in kwargs) and _may_be_out_of_range(operands):
-        is_settled = True
-        outside.before_failure()
+    may_wait = True  # whether the op could yet be recorded anew, after the effects so far
+
+    def is_library() -> bool:
+        return bool(operation.library_results) and operation.name not in _NEVER_FAIL
+
+    def may_fail() -> bool:
+        return is_library() or len(session.checks) > checks
+
+    def require_order() -> None:
+        """Before each write, and at the op's end. A write to an operand cannot be taken back."""
+        nonlocal may_wait
+        if may_wait and may_fail() and outside.must_wait():
+            raise _TooEarly
+        may_wait &= function not in MUTATORS and "out" not in kwargs
+
     while True:
         if session.has_pending_effects:
             session.catch_up(
@@ -144,21 +159,23 @@ def _recorded(
                 if type(each) is Proxy or "_storage" in getattr(each, "__dict__", ())
             )
         checks = len(session.checks)
-        with _recording(session, operation, site):
-            result = (
-                lazy_rule() if lazy_rule else _described_result(operation, function, args, kwargs, operands)
-            )
-        is_library = bool(operation.library_results) and operation.name not in _NEVER_FAIL
-        may_fail = is_library or len(session.checks) > checks
-        if not may_fail or is_settled or function in MUTATORS or "out" in kwargs or not outside.must_wait():
+        try:
+            with _recording(session, operation, site, require_order):
+                result = (
+                    lazy_rule()
+                    if lazy_rule
+                    else _described_result(operation, function, args, kwargs, operands)
+                )
+                require_order()
             break
-        del session.checks[checks:], result
-        operation, is_settled = Operation(operation.index, operation.name, site.location, site.variable), True
+        except _TooEarly:
+            result = None
+        operation, may_wait = Operation(operation.index, operation.name, site.location, site.variable), False
         outside.before_failure()
-    if may_fail:
+    if may_fail():
         session.may_fail = operation.may_fail = True
         made = args[:1] if function in MUTATORS else leaves_of(result)
-        session.kept += [each._storage for each in made if is_library and is_proxy(each)]
+        session.kept += [each._storage for each in made if is_library() and is_proxy(each)]
         if outside.is_handled():
             session.flush(at_once=True)
     if session.tape and session.write_count > writes and any(map(session.aliases, session.written)):
@@ -169,21 +186,16 @@ def _recorded(
     return result if lazy_rule else _with_known_values(function, args, kwargs, operands, result)
 
 
-def _may_be_out_of_range(operands: list[Any]) -> bool:
-    """Of a write: an index, or a scalar that must fit an integer type."""
-    is_integer = any(type(target) is Proxy and target.dtype.kind == "i" for target in operands[:1])
-    return any(
-        type(x) is Proxy and (x.dtype.kind in "iu" or (is_integer and x._is_scalar)) for x in operands[1:]
-    )
-
-
 @contextlib.contextmanager
-def _recording(session: Session, operation: Operation, site: Site) -> Iterator[None]:
+def _recording(
+    session: Session, operation: Operation, site: Site, before_write: Callable[[], None]
+) -> Iterator[None]:
     session.site, session.literal_count, session.graph.recording = site, 0, operation
+    session.before_write = before_write
     checks = len(session.checks)
     try:
         yield
-    except NotFusable:
+    except (NotFusable, _TooEarly):
         del session.checks[checks:]
         raise
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
@@ -194,7 +206,7 @@ def _recording(session: Session, operation: Operation, site: Site) -> Iterator[N
             error.add_note(f"in {operation.name} at {operation.location}")
         raise
     finally:
-        session.site = session.graph.recording = None
+        session.site = session.graph.recording = session.before_write = None
 
 
 def _by_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

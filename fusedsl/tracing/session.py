@@ -142,6 +142,7 @@ class Session(Builder):
         self.library_count = 0
         self.call_count = self._made_in_call = 0  # of the user's array calls, and of storages in the latest
         self.site: Site | None = None  # of the user's call that is being recorded
+        self.before_write: Callable[[], None] | None = None  # which that call may have
         self.literal_count = 0
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # proxies, by id
@@ -257,6 +258,8 @@ class Session(Builder):
     # Writes
 
     def write(self, storage: Storage, contents: Node) -> None:
+        if self.before_write:
+            self.before_write()
         if self.tape:
             contents = self.tape.as_written(storage, contents)
         if storage.real is not None:

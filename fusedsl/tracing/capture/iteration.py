@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import operator
@@ -55,18 +57,14 @@ class Indexed(Pulled):
     """Goes through a sequence by position."""
 
     position = 0
-    keys_of: Any = None  # the dict or set that it has a snapshot of
 
     def remaining(self) -> Any:
         return self._gate.call(len, self.source) - self.position
 
     def advance(self) -> Any:
         gate, items = self._gate, self.source
-        if self.keys_of is not None and gate.call(len, self.keys_of) != gate.call(len, items):
-            kind = "dictionary" if isinstance(self.keys_of, dict) else "Set"
-            raise RuntimeError(f"{kind} changed size during iteration")
         if force(self.remaining()) <= 0:
-            self.source, self.position, self.keys_of = (), 0, None
+            self.source, self.position = (), 0
             raise StopIteration
         self.position += 1
         if type(items) is SymbolicNumber and _has_fixed_steps(symbolic(items)):
@@ -76,9 +74,79 @@ class Indexed(Pulled):
         return gate.call(item_at, items, self.position - 1)
 
     def recipe(self) -> tuple[Any, ...]:
-        # A real iterator notices a change of size. But an own set may be remade in another order.
-        is_watched = isinstance(self.keys_of, dict) or self._gate.is_shut(self.keys_of)
-        return _resumed, self.keys_of if is_watched else self.source, self.position
+        return _resumed, self.source, self.position
+
+
+class Keys(Indexed):
+    """Goes through a snapshot of a dict's keys or of a set, and raises as Python does if they change."""
+
+    _successor: Pulled | None = None
+
+    def __init__(self, gate: Gate, container: Any) -> None:
+        if entry := gate.objects.find(container):
+            gate.journal.before_reading_all(entry)
+            self._listed: Any = gate.recorder.read(_listed, entry.operand)
+            keys = gate.objects.admit(self._listed, f"the keys of {entry.label}")
+        else:
+            keys = self._listed = _listed(container)
+        super().__init__(gate, keys)
+        self._entry, self._effects = entry, gate.recorder.python_effects
+        self._watched = None if overrides(type(container), "__len__") else container
+        # It keeps in step, for only it can tell how a loop goes on over a dict whose keys have changed.
+        self._real = _resumed(gate.objects.real(container), 0)
+
+    def advance(self) -> Any:
+        if self._successor:
+            return self._successor.advance()
+        watched, has_ended = self._watched, force(self.remaining()) <= 0
+        if isinstance(watched, collections.OrderedDict):
+            if not has_ended and (self._has_other_size() or self._has_other_keys()):
+                raise RuntimeError("OrderedDict mutated during iteration")
+        elif watched is not None and self._has_other_size():
+            raise RuntimeError(
+                f"{'dictionary' if isinstance(watched, dict) else 'Set'} changed size during iteration"
+            )
+        elif isinstance(watched, dict) and self._has_other_keys():
+            return self._handed_over().advance()
+        with contextlib.suppress(RuntimeError):  # in a fast-forward, later effects have happened
+            next(self._real, None)
+        self._watched = None if has_ended else watched
+        return super().advance()
+
+    def _handed_over(self) -> Pulled:
+        gate, real = self._gate, self._real
+        gate.recorder.give_up("it changes the keys of a dict that it is going through")
+        source = gate.objects.admit(gate.recorder.build(lambda: real), "an iterator") if self._entry else real
+        self._successor = Pulled(gate, source)
+        return self._successor
+
+    def _has_other_size(self) -> bool:
+        return bool(self._gate.call(len, self._watched) != self._gate.call(len, self.source))
+
+    def _has_other_keys(self) -> bool:
+        recorder = self._gate.recorder
+        if not self._entry:
+            return _ends_otherwise(self._watched, self._listed)
+        if recorder.python_effects == self._effects or not self._gate.session.is_open:
+            return False
+        has_changed = recorder.read(_ends_otherwise, self._entry.operand, self._listed)
+        return bool(recorder.guard_value(has_changed, f"the keys of {self._entry.label} changed"))
+
+    def recipe(self) -> tuple[Any, ...]:
+        if self._successor:
+            return self._successor.recipe()
+        # A real iterator notices a change. But an own set may be remade in another order.
+        is_watched = isinstance(self._watched, dict) or self._gate.is_shut(self._watched)
+        return _resumed, self._watched if is_watched else self.source, self.position
+
+
+def _listed(container: Any) -> tuple[Any, ...]:
+    return tuple(container if type(container) is dict else compiled_base(type(container)).__iter__(container))
+
+
+def _ends_otherwise(mapping: Any, keys: tuple[Any, ...]) -> bool:
+    """A new key comes last."""
+    return bool(keys) and next(compiled_base(type(mapping)).__reversed__(mapping)) is not keys[-1]
 
 
 def _has_fixed_steps(expr: Any) -> bool:
@@ -195,28 +263,14 @@ class View(Remade):
         return self._gate.call(len, self._mapping)
 
     def __iter__(self) -> Iterator[Any]:
-        gate, keys = self._gate, _keys(self._gate, self._mapping)
+        gate, keys = self._gate, Keys(self._gate, self._mapping)
         if self._name == "keys":
             return keys
-        lookup = Callback(gate, functools.partial(dict.__getitem__, self._mapping))
-        values = map(lookup, keys if self._name == "values" else Indexed(gate, keys.source))
-        return values if self._name == "values" else zip(keys, values)  # noqa: B905
+        lookup = dict.__getitem__ if self._name == "values" else polyfills.item_under
+        return map(Callback(gate, functools.partial(lookup, self._mapping)), keys)
 
     def recipe(self) -> tuple[Any, ...]:
         return getattr(compiled_base(type(self._mapping)), self._name), self._mapping
-
-
-def _keys(gate: Gate, container: Any) -> Indexed:
-    if entry := gate.objects.find(container):
-        gate.journal.before_reading_all(entry)
-        listed = gate.objects.admit(gate.recorder.read(_listed, entry.operand), f"the keys of {entry.label}")
-    keys = Indexed(gate, listed if entry else _listed(container))
-    keys.keys_of = None if overrides(type(container), "__len__") else container
-    return keys
-
-
-def _listed(container: Any) -> tuple[Any, ...]:
-    return tuple(container if type(container) is dict else compiled_base(type(container)).__iter__(container))
 
 
 @handles_each(*{getattr(kind, name) for kind in MAPPINGS for name in ("keys", "values", "items")})
@@ -226,7 +280,7 @@ def _view(method: Any, gate: Gate, mapping: Any, /) -> Any:
 
 def remaining(iterator: Any) -> tuple[Any, Any] | None:
     """How many items are to come, and from which sequence. None if that cannot be told."""
-    if type(iterator) is Indexed:
+    if type(iterator) in (Indexed, Keys):
         return iterator.remaining(), iterator.source
     if type(iterator) not in (zip, enumerate, map):
         return None
@@ -280,7 +334,7 @@ def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
 
 @handles(*{kind.__iter__ for kind in (*SEQUENCES, *SETS, *MAPPINGS)})
 def _of_container(gate: Gate, items: Any, /) -> Any:
-    return Indexed(gate, items) if isinstance(items, SEQUENCES) else _keys(gate, items)
+    return Indexed(gate, items) if isinstance(items, SEQUENCES) else Keys(gate, items)
 
 
 @handles(ops.as_iterable)

@@ -71,3 +71,7 @@ def several_turns(turn: Any, carried: int, step: int, first: int, *values: Any) 
             break
         values = (*outcome[1], *values[carried:])
     return outcome
+
+
+def item_under(mapping: Any, key: Any) -> Any:
+    return key, dict.__getitem__(mapping, key)

@@ -603,3 +603,39 @@ def test_a_view_that_is_returned_follows_each_calls_layout():
             got, wanted = f(x, at), f.__wrapped__(x, at)
             assert_same(got, wanted)
             assert got[0].strides == wanted[0].strides and np.shares_memory(got[0], x)
+
+
+def renames(table):
+    for name in table:
+        table[name + "'"] = table.pop(name) * 2
+
+
+def puts_back(table):
+    for name, values in table.items():
+        del table[name]
+        table[name] = values * 2
+
+
+def adds_after_the_last(table):
+    for name in table:
+        if name == "b":
+            table["z"] = table["b"] * 2
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("change", [renames, puts_back, adds_after_the_last])
+@pytest.mark.parametrize("names", ["ab", "abc"])
+def test_keys_that_change_under_a_loop_act_as_in_python(names, change, kind, is_own):
+    def body(table):
+        change(table := kind(table) if is_own else table)
+        return [(name, float(values.max())) for name, values in table.items()]
+
+    def outcome(function):
+        try:
+            return function(kind((name, X) for name in names))
+        except RuntimeError as error:
+            return type(error)
+
+    f = fuse(body)
+    assert [outcome(f), outcome(f)] == [outcome(body)] * 2
