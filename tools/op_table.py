@@ -86,7 +86,8 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `x[mask].sum()`, `points[labels == k].mean(0)`, `x[:, mask].max(1)` | Fused |
 | `x[:, mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} columns | Graph break: NumPy reads only those columns. Each call counts the mask, and `strict=True` fuses it |
 | `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
-| Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data |
+| `y[y > 0]`, where `y` is `x[mask]` | One selection, by both masks |
+| Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data. Elementwise work on the selection comes before it, at full size, unless an earlier call picked under 1 in {sparse_share} of {counted:,} elements or more |
 | `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
 
 ## Scatters
@@ -210,6 +211,7 @@ def render() -> str:
         scipy=listing("digamma" if name == "psi" else name for name in (*special.UFUNCS, *special.FUNCTIONS)),
         at=listing(ufunc.__name__ for ufunc in scatters.AT_UFUNCS),
         sorted=MAX_SORTED,
+        sparse_share=selections.MAX_SPARSE_SHARE,
         counted=selections.MIN_COUNTED,
         searched=reductions.MIN_SEARCHED,
         searched_row=reductions.MIN_SEARCHED_ROW,

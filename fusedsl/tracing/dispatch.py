@@ -14,10 +14,10 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
+from fusedsl.graph.primitives import SCANS
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
-from fusedsl.tracing.effort import MAX_SCALAR_OPS, TOO_MANY_SCALAR_OPS
 from fusedsl.tracing.numbers import SymbolicNumber
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rehearsal import rehearse
@@ -86,15 +86,17 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         result = breaks.run_by_numpy(operation, cause, function, args, kwargs)
     is_op = cause or function in MUTATORS or kwargs.get("out") is not None or _is_new(result, operands)
     session.op_count += bool(is_op)
-    by_library = [] if cause else operation.library_results
     if session.is_open and (elements := _elements_touched(session, function, result, operands)) > 1:
-        session.executor.effort.count_array_op(operation.name, elements, is_fused=not (cause or by_library))
-    for node in by_library:
-        session.note_library_call(node)
+        session.executor.effort.count_array_op(
+            operation.name, elements, is_fused=not (cause or operation.library_results)
+        )
+    for node in () if cause else operation.results:
+        if node and (node.op == "library" or node.op in SCANS):
+            session.note_stored(node)
     if session.tape:
         session.tape.checkpoint(site)
-    elif outside.has_scalar_ops(MAX_SCALAR_OPS):
-        outside.detach(TOO_MANY_SCALAR_OPS, [result])
+    elif reason := outside.why_plain_from_here():
+        outside.detach(reason, [result])
         return outside.settled(result)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:
         session.flush()

@@ -28,7 +28,8 @@ from fusedsl.tracing.session import NotFusable, active
 from fusedsl.tracing.sites import current_site
 
 MIN_COUNTED, MIN_LINES = 1 << 18, 16  # elements and lines of an array, for its mask to be worth counting
-_ALL = slice(None)
+_ALL, _SPARSE = slice(None), "a sparse selection"
+MAX_SPARSE_SHARE = 8  # elements for each one that is picked
 _UNKNOWN_LENGTH = "the length of a boolean selection depends on the data"
 _EXTREMES = (np.max, np.min, np.amax, np.amin)
 _MASKED_REDUCTIONS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *_EXTREMES)
@@ -118,9 +119,21 @@ class Selection(Proxy):
             key = (*[_ALL] * self._axis, self._mask) if self._axis else self._mask
             is_on_host = may_leave_to_numpy(self._dense) and self._mask.device == "cpu"
             pick = selected if is_on_host and not self._axis else operator.getitem
-            return breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, pick, (self._dense, key), {})
+            is_wasteful = self._dense is not self._source or any(
+                each is not self and is_lazy(each) and each._dense is not each._source
+                for each in self._session.selections.values()
+            )
+            picked = breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, pick, (self._dense, key), {})
+            if is_on_host and is_wasteful and type(picked) is Proxy and self._session.is_open:
+                self._note_share(picked)
+            return picked
         finally:
             active.reset(token)
+
+    def _note_share(self, picked: Proxy) -> None:
+        """After work at full size. If little of that was wanted, later calls pick first."""
+        if MAX_SPARSE_SHARE * peek(picked.size) < peek(self._dense.size) >= MIN_COUNTED:
+            self._session.recorder.history[_SPARSE, self._location] = True
 
 
 def is_lazy(value: Any) -> bool:
@@ -153,7 +166,11 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
         if (mask := _mask_in(args[1], args[0])) is None:
             return None
         if _picks_few_columns(args[0], args[1], mask):
-            return _leave_to_numpy
+            return _leave_to_numpy(
+                "it picks so few columns that NumPy, which needs no pass over the array, is quicker"
+            )
+        if function is operator.getitem and _was_sparse(args[0]):
+            return _leave_to_numpy("it picked few elements in an earlier call, and their number was needed")
         if function is operator.getitem:
             return lambda: _select(args[0], args[1], mask)
         return (lambda: _put_back(*args)) if is_lazy(args[2]) and _same_mask(mask, args[2]._mask) else None
@@ -229,8 +246,20 @@ def _is_sparse(mask: np.ndarray[Any, Any]) -> bool:
     return bool(SPARSE_SHARE * np.count_nonzero(mask) < mask.size)
 
 
-def _leave_to_numpy() -> None:
-    raise NotFusable("it picks so few columns that NumPy, which needs no pass over the array, is quicker")
+def _was_sparse(array: Any) -> bool:
+    """Whether `Selection._note_share` has marked this line."""
+    if type(array) is not Proxy or not may_leave_to_numpy(array) or array.size < MIN_COUNTED:
+        return False
+    recorder = current().recorder
+    is_marked = recorder.read(operator.contains, recorder.history, (_SPARSE, current_site().location))
+    return bool(recorder.guard_value(is_marked, "a selection has proved sparse"))
+
+
+def _leave_to_numpy(reason: str) -> Recording:
+    def refuse() -> None:
+        raise NotFusable(reason)
+
+    return refuse
 
 
 def _masked_view(array: Any, key: Any, mask: Any) -> tuple[Any, int]:
@@ -253,7 +282,7 @@ def _select(array: Any, key: Any, mask: Any) -> Selection:
 def _narrowed(selection: Selection, chosen: Selection) -> Selection:
     """As in `y[y > 0]`, where `y` is `x[mask]`."""
     both = fresh(read(selection._mask & chosen._dense))
-    narrowed = Selection(fresh(read(selection._dense)), both, selection._after, current_site().location)
+    narrowed = Selection(fresh(read(selection._dense)), both, selection._after, selection._location)
     narrowed._source = selection._source
     return narrowed
 

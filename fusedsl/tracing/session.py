@@ -26,7 +26,8 @@ from fusedsl.tracing.replay.steps import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
-MIN_LIBRARY_CALLS, MAX_LIBRARY_BYTES = 2, 24 << 20  # past both, a piece ends
+MIN_STORED, MAX_STORED_BYTES = 2, 24 << 20  # past both, a piece ends
+MIN_SCANS = 8  # in place of those library calls, for a few scans may fuse with all that reads them
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
@@ -178,9 +179,9 @@ class Session(Builder):
         self.first_op = self.op_count
         self.may_fail = False  # whether an op that was recorded raises for some data
         self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
-        self._library_calls = 0
-        self._library_arrays: set[Node] = set()  # their results, and the operands that are stored for them
-        self._library_bytes: Size = 0  # of those, since they last ended a piece
+        self._stored: set[Node] = set()  # results of library calls and scans, and the calls' operands
+        self._stored_count: float = 0
+        self._stored_bytes: Size = 0  # since those last ended a piece
         self._sealed_writes: list[Storage] = []
         self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
 
@@ -342,17 +343,18 @@ class Session(Builder):
             self._claimed.add(storage.node)
         self.kept = []  # the piece computes them
 
-    def note_library_call(self, result: Node) -> None:
-        """Kernels around many library calls would be merged, and so keep all their arrays at once."""
-        stored = [each for each in map(_without_views, (result, *result.args)) if each.op != "input"]
-        nbytes = sum(product(each.shape) * each.dtype.itemsize for each in {*stored} - self._library_arrays)
-        self._library_arrays.update(stored)
-        self.library_count += 1
-        self._library_calls, self._library_bytes = self._library_calls + 1, self._library_bytes + nbytes
-        is_exempt = self.tape or self.executor.deferrer or self._library_calls < MIN_LIBRARY_CALLS
-        if not is_exempt and self.facts.less(MAX_LIBRARY_BYTES, self._library_bytes):
+    def note_stored(self, result: Node) -> None:
+        """Of a library call or a scan. Kernels around many would merge, and keep all their arrays."""
+        is_library = result.op == "library"
+        self.library_count += is_library
+        self._stored_count += 1 if is_library else MIN_STORED / MIN_SCANS
+        arrays = {*map(_without_views, (result, *result.args * is_library))} - self._stored
+        self._stored |= arrays
+        self._stored_bytes += sum(product(x.shape) * x.dtype.itemsize for x in arrays if x.op != "input")
+        is_exempt = self.tape or self.executor.deferrer or self._stored_count < MIN_STORED
+        if not is_exempt and self.facts.less(MAX_STORED_BYTES, self._stored_bytes):
             self.seal_live()
-            self._library_bytes = 0
+            self._stored_bytes = 0
 
     def flush(
         self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False

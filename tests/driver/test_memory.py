@@ -129,3 +129,12 @@ def test_operands_that_are_stored_for_library_calls_are_not_all_kept():
     f = fuse(medians)
     assert f(x) == medians(x)
     assert max(len(segment.ops) for segment in f.plan(x).segments) <= 4
+
+
+def test_many_large_scans_are_not_all_kept():
+    def total(x):
+        return sum(np.cumsum(x * k, 0)[::-1] for k in range(20))
+
+    f, x = fuse(total), np.ones((1024, 1024))
+    assert max(segment.ops.count("cumsum") for segment in f.plan(x).segments) <= 8
+    np.testing.assert_array_equal(f(x), total(x))

@@ -112,3 +112,30 @@ def test_indices_run_on_past_a_graph_break():
 def test_cut_starts_a_segment(device):
     plan = check(lambda x: fusedsl.cut(x * 2) + 1, normal(9, 64), device=device)
     assert [segment.ops for segment in plan.segments] == [("multiply",), ("add",)]
+
+
+@pytest.mark.parametrize("function", [np.argmax, np.argmin])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[1:, 2:, 3:], lambda x: x[::-1, 1:].transpose(1, 0, 2), lambda x: x.T]
+)
+def test_the_first_of_a_tie_wins_over_several_axes_under_every_schedule(function, view):
+    def position(x):
+        return function(view(x))
+
+    x = np.random.default_rng(0).integers(0, 500, (9, 70, 150)).astype(np.float32)
+    with_nans = np.where(x == 7, np.nan, x)
+    for schedule in fuse(position).plan(x).segments[0].candidates():
+        fused = fuse(position, schedule={0: schedule})
+        assert [fused(each) for each in (x, with_nans, x * 0)] == [
+            position(each) for each in (x, with_nans, x * 0)
+        ]
+
+
+def test_the_first_of_a_tie_wins_where_long_lines_are_swept_piece_by_piece():
+    def position(x, row):
+        return (x + row).argmax()
+
+    x, row = np.zeros((8, 40_000), np.float32), np.zeros(40_000, np.float32)
+    x[0, 16::64][100:] = x[1:, 16::64] = 1
+    for schedule in fuse(position).plan(x, row).segments[0].candidates():
+        assert fuse(position, schedule={0: schedule})(x, row) == position(x, row)

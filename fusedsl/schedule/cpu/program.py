@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -193,11 +194,7 @@ class Program:
 
     @cached_property
     def rereads_lines(self) -> bool:
-        """Whether a row's next line reads the same memory again, so that pieces should go outermost."""
-        vector, _, swept = self.axes
-        loads = (self.layout.strides(value.attr) for value in self.body.values if value.op == "load")
-        same = any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
-        return same or crosses_lines(self.body, self.layout, self.axes)
+        return _rereads_lines(self.body, self.layout, self.axes)
 
     @cached_property
     def turned_pitch(self) -> int:
@@ -264,7 +261,7 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget, threads: in
     one_block = whole and profile(body).blocked and work.steps <= work.block
     unit_bytes = geometry.row_length * (work.tile if loops.tiled else 1) * profile(body).itemsize
     cached = body.kind == "normalization" and not loops.split and unit_bytes <= CACHED_ROW_BYTES
-    ordered = tuple(at for at in body.reductions if _counts_up(nest, axes, at))
+    ordered = tuple(at for at in body.reductions if _counts_up(nest, layout, axes, at))
     offset_dtype = "int32" if geometry.reach < 1 << 30 else "int64"
     variant = (whole and work.pieces == 1, one_block, cached, ordered, offset_dtype, work.bins >= FAR_BINS)
     tests = possible_cuts(body, layout, axes, loops.across)
@@ -289,16 +286,29 @@ def bind_sizes(nest: Nest, schedule: CpuSchedule, target: CpuTarget, threads: in
     return Binding(program, tuple(phases), (*numbers, *work, *offsets), (used[0], used[1]))
 
 
-def _counts_up(nest: Nest, axes: Axes, at: int) -> bool:
-    """Whether the value is an argmin or argmax over one axis, whose positions rise from 0 along it."""
+def _rereads_lines(body: Body, layout: Layout, axes: Axes) -> bool:
+    """Whether a row's next line reads the same memory again, so that pieces should go outermost."""
+    vector, _, swept = axes
+    loads = (layout.strides(value.attr) for value in body.values if value.op == "load")
+    same = any(strides[vector] != 0 and any(strides[axis] == 0 for axis in swept) for strides in loads)
+    return same or crosses_lines(body, layout, axes)
+
+
+def _counts_up(nest: Nest, layout: Layout, axes: Axes, at: int) -> bool:
+    """Whether the value is an argmin or argmax whose positions rise from 0 as the sweep goes."""
     value = nest.body.values[at]
-    if value.op not in ("argmin", "argmax") or len(axes.swept) != 1:
+    if value.op not in ("argmin", "argmax") or not axes.swept:
+        return False
+    if axes.vector in axes.swept[:-1] or (axes.swept[1:] and _rereads_lines(nest.body, layout, axes)):
         return False
     position = nest.body.values[value.args[1]]
     if position.op != "index":
         return False
     offset, strides = nest.geometry.accesses[position.attr]
-    return offset == 0 and strides[axes.swept[0]] > 0 and not any(strides[axis] for axis in axes.outer)
+    extents = nest.geometry.extents
+    are_nested = all(strides[a] >= strides[b] * extents[b] for a, b in itertools.pairwise(axes.swept))
+    rises = are_nested and strides[axes.swept[-1]] > 0
+    return offset == 0 and rises and not any(strides[axis] for axis in axes.outer)
 
 
 def _entries(program: Program, work: Work, array: Array) -> int:

@@ -19,6 +19,7 @@ MAX_POINTS_ACROSS = 4096  # up to here, one more launch costs more than reads in
 MIN_SKIPPED_ROW = 32  # elements
 MAX_MEMBERS = 64
 MAX_REDUCTIONS = 16  # each holds accumulators in registers
+MAX_UNRELATED_LENGTH, MIN_OWN_LENGTH = 300, 16
 MAX_STREAMS, MAX_POINTS_IN_ANY_STREAMS = 8, 4000
 
 
@@ -44,6 +45,8 @@ class Candidate(NamedTuple):
     reads: list[tuple[Node, Index]]
     grain: Axis | None  # the axis along which its large arrays lie in memory, if they agree
     streams: tuple[Node, ...]  # the arrays that it reads, where they are as large as its loops
+    computed: set[Node]  # on the way to it, apart from views and numbers
+    length: int  # in scalar values
     is_cheap: bool  # so that memory sets its speed
 
     def axes(self, dims: Iterable[int] | None = None) -> list[Axis]:
@@ -79,6 +82,8 @@ class Segment:
     reason: Reason | None = None
     grain: Axis | None = None
     streams: set[Node] = field(default_factory=set)  # those of its members, and their own results
+    computed: set[Node] = field(default_factory=set)
+    length: int = 0  # at most
 
     @classmethod
     def around(cls, first: Candidate, facts: Facts, device: str, stretch: int) -> Segment:
@@ -90,6 +95,8 @@ class Segment:
 
     def _admit(self, candidate: Candidate, member: Member) -> None:
         self.members[candidate.node] = member
+        self.computed |= candidate.computed
+        self.length += candidate.length
         self.streams.update(candidate.streams, [candidate.node] * (member.level == "point"))
 
     def axes_at(self, level: Level) -> list[Axis]:
@@ -107,6 +114,10 @@ class Segment:
         sources = [self.members[node] for node, _ in candidate.reads if node in self.members]
         if not sources and self._is_crowded_for(candidate):
             return Reason("it shares no array with the segment before, which goes through many at once")
+        if not sources and self._is_too_long_for(candidate):
+            return Reason(
+                "it shares no work with the segment before, and one long kernel would compile slowly"
+            )
         runs = self._alignment(candidate)
         if runs is None:
             return Reason(
@@ -138,6 +149,11 @@ class Segment:
         is_full = self.device == "cpu" and len(self.streams) >= MAX_STREAMS
         is_unrelated = is_full and candidate.is_cheap and self.streams.isdisjoint(candidate.streams)
         return is_unrelated and self.facts.less(MAX_POINTS_IN_ANY_STREAMS, _size(self.axes))
+
+    def _is_too_long_for(self, candidate: Candidate) -> bool:
+        """As with the branches of a recursion, whose kernels are alike if they stay apart."""
+        is_long = self.device == "cpu" and self.length + candidate.length > MAX_UNRELATED_LENGTH
+        return is_long and candidate.length >= MIN_OWN_LENGTH and self.computed.isdisjoint(candidate.computed)
 
     def _skip_other_rows(self, a: Node, b: Node) -> bool:
         """As with `x[labels == k].sum(0)` for each k. Together, each would work through all the rows."""

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from typing import TypeAlias
 
-from fusedsl.graph.node import CUT, Node, Operation
+from fusedsl.graph.node import CUT, SOURCES, VIEWS, Node, Operation
 from fusedsl.graph.primitives import SCANS, SCATTERS
 from fusedsl.graph.views import dense_strides
 from fusedsl.schedule.fusion.roots import FUNCTION_COST, Roots, loop_shape
@@ -74,15 +74,23 @@ class Segmenter:
         while True:
             try:
                 at = tuple(counter(axes, self.facts) for axes in dims)
-                Lowering(self.roots.program.graph, self.facts, read).run(evaluate(at))
-                reads = [load for load in loads if load[0] in self._producers]
-                grain = self._grain(loads, leaves(itertools.chain(*dims)))
-                points = math.prod(self.facts.peek_all(shape))
-                streams = {each: None for each, _ in loads if self.roots.size.get(each, 0) >= points}
-                is_cheap = self.roots.cost.get(node, 0) < FUNCTION_COST
-                return Candidate(node, shape, dims, folded, reads, grain, tuple(streams), is_cheap)
+                (lowering := Lowering(self.roots.program.graph, self.facts, read)).run(evaluate(at))
+                break
             except AxisWasSplit:
                 loads.clear()
+        points = math.prod(self.facts.peek_all(shape))
+        return Candidate(
+            node,
+            shape,
+            dims,
+            folded,
+            reads=[load for load in loads if load[0] in self._producers],
+            grain=self._grain(loads, leaves(itertools.chain(*dims))),
+            streams=tuple({each: None for each, _ in loads if self.roots.size.get(each, 0) >= points}),
+            computed={each for each in lowering.visited if each.op not in SOURCES + VIEWS and each.shape},
+            length=len(lowering.draft.values),
+            is_cheap=self.roots.cost.get(node, 0) < FUNCTION_COST,
+        )
 
     def _grain(self, loads: list[tuple[Node, Index]], axes: list[Axis]) -> Axis | None:
         """The one of `axes` along which memory runs, in every array that is read at all of their points."""

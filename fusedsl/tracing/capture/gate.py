@@ -32,7 +32,7 @@ from fusedsl.tracing.capture.values import (
     is_plain_tuple,
     is_stand_in,
 )
-from fusedsl.tracing.effort import Effort
+from fusedsl.tracing.effort import MAX_SCALAR_OPS, TOO_MANY_SCALAR_OPS, Effort
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
@@ -86,7 +86,7 @@ class Gate(Outside):
         super().__init__(session, REWRITER.has_made)
         self.prepare = partial(prepare, self)  # as `operations.call`
         self.as_operands = partial(as_operands, self)
-        self.hook_count = 0
+        self.hook_count = self._judged_at = 0
         self.loops: dict[Any, Any] = {}  # how each loop that is being unrolled began
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +121,15 @@ class Gate(Outside):
             self.detach(reason, values)
         elif not self.session.tape:
             self.recorder.give_up(reason)
+
+    def why_plain_from_here(self) -> str | None:
+        """After an op."""
+        if self.has_scalar_ops(MAX_SCALAR_OPS):
+            return TOO_MANY_SCALAR_OPS
+        has_run, self._judged_at = self._judged_at != self.session.flush_count, self.session.flush_count
+        if not has_run or self.recorder.is_behind or not self.session.is_open or self.executor.deferrer:
+            return None
+        return self.effort().why_futile if self.may_run_plain() else None
 
     def unwatched(self, what: str) -> None:
         """Before the interpreter itself runs the user's code, which has no hooks."""

@@ -286,3 +286,15 @@ def test_results_that_share_an_array_stay_together_however_far_apart_they_are_ma
 
 def test_costly_results_of_unrelated_arrays_share_a_kernel():
     assert len(fuse(lambda xs: [np.tanh(x) for x in xs]).plan([normal(5000) for _ in range(12)]).kernels) == 1
+
+
+def test_the_branches_of_a_recursion_get_short_kernels_that_they_share():
+    def butterflies(x):
+        if len(x) <= 8:
+            return x * 2
+        even, odd = butterflies(x[::2]), butterflies(x[1::2])
+        return np.concatenate([even + odd, even - odd])
+
+    f, x = fuse(butterflies), normal(256)
+    assert max(len(segment.ops) for segment in f.plan(x).segments) < 100
+    np.testing.assert_array_equal(f(x), butterflies(x))

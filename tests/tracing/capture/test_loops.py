@@ -388,7 +388,7 @@ def test_a_recursion_over_single_elements_runs_plain_with_nothing_compiled():
 
 
 def test_a_long_scalar_stretch_after_an_effect_goes_on_plain(monkeypatch):
-    monkeypatch.setattr("fusedsl.tracing.dispatch.MAX_SCALAR_OPS", 20)
+    monkeypatch.setattr("fusedsl.tracing.capture.gate.MAX_SCALAR_OPS", 20)
 
     def logged(x, log):
         log.append(float(x.sum()))

@@ -639,3 +639,37 @@ def test_keys_that_change_under_a_loop_act_as_in_python(names, change, kind, is_
 
     f = fuse(body)
     assert [outcome(f), outcome(f)] == [outcome(body)] * 2
+
+
+def quarters(image):
+    if len(image) == 2 or image.std() < 0.1:
+        return 1
+    half = len(image) // 2
+    return sum(quarters(image[i : i + half, j : j + half]) for i in (0, half) for j in (0, half))
+
+
+def many_searches(x):
+    def search(depth):
+        return len(x.nonzero()[0]) + (search(depth - 1) if depth else 0)
+
+    return search(100)
+
+
+@pytest.mark.parametrize(("function", "why"), [(quarters, "128 breaks"), (many_searches, "too little work")])
+def test_a_recursion_with_many_small_breaks_goes_on_plain(function, why):
+    f, image = fuse(function), normal(128, 128) if function is quarters else X
+    assert f(image) == function(image)
+    (tree,) = f._driver.caches.trees.values()
+    assert why in tree.effort.obstacle and tree.effort.breaks < 140
+
+
+def test_a_sparse_selection_whose_length_is_needed_is_picked_first_from_the_second_call():
+    def tail(x):
+        high = x[x > 3]
+        return np.log(high[high < 4]) ** 1.5
+
+    f, x = fuse(tail), normal(1 << 18, dtype=float)
+    assert "log" in f.plan(x).segments[0].ops
+    for _ in range(4):
+        np.testing.assert_allclose(f(x), tail(x), rtol=1e-14)
+    assert f.plan(x).segments[0].ops == ("greater",) and f.cache_info().traces == 2
