@@ -135,7 +135,10 @@ def test_the_first_of_a_tie_wins_where_long_lines_are_swept_piece_by_piece():
     def position(x, row):
         return (x + row).argmax()
 
-    x, row = np.zeros((8, 40_000), np.float32), np.zeros(40_000, np.float32)
-    x[0, 16::64][100:] = x[1:, 16::64] = 1
+    x, row = np.zeros((3, 40_000), np.float32), np.zeros(40_000, np.float32)
+    x[1:] = 1
     for schedule in fuse(position).plan(x, row).segments[0].candidates():
-        assert fuse(position, schedule={0: schedule})(x, row) == position(x, row)
+        fused = fuse(position, schedule={0: schedule})
+        for first in range(100, 40_000, 1999):
+            x[0] = np.arange(40_000) >= first
+            assert fused(x, row) == first
