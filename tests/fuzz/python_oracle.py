@@ -7,6 +7,7 @@ import argparse
 import collections
 import contextlib
 import io
+import math
 import sys
 import types
 from unittest import mock
@@ -15,7 +16,8 @@ import numpy as np
 from fuzz.python_programs import PARAMETERS, WORLD, program
 
 import fusedsl
-from fusedsl.driver import loops
+from fusedsl.driver import loops, trees
+from fusedsl.tracing.capture import gate
 
 STATE = f"{PARAMETERS}, G, GA, LOG, TABLE, SHARED, QUEUE, Box.rate, "
 STATE += "TICK.__closure__[0].cell_contents, RNG.random(), next(FEED)"
@@ -55,11 +57,31 @@ def history(source, changes, decorate):
     return states
 
 
+def limits_for(seed):
+    """Odd seeds compile their loops, though arrays so small would leave them plain.
+
+    Of every five, one gives up tracing at some step of Python, and one after some op.
+    """
+    point = seed // 10
+    if seed % 2:
+        yield loops, "why_plain", lambda effort: None
+        yield trees, "MAX_LOOP_LOSS", math.inf
+    if seed % 5 == 0:
+        yield gate, "MAX_HOOKS", 1 + point % 150
+    elif seed % 5 == 1:
+        yield gate.Gate, "why_plain_from_here", lambda self: gives_up(self, 1 + point % 25)
+
+
+def gives_up(self, ops):
+    return self.session.is_open and self.session.op_count >= ops and not self.recorder.is_behind and "a test"
+
+
 def check_program(seed):
-    """Odd seeds compile their loops, though arrays so small would leave them plain."""
     source, changes = program(seed)
     want = history(source, changes, lambda function: function)
-    with mock.patch.object(loops, "why_plain", lambda effort: None) if seed % 2 else contextlib.nullcontext():
+    with contextlib.ExitStack() as patches:
+        for limit in limits_for(seed):
+            patches.enter_context(mock.patch.object(*limit))
         got = history(source, changes, fusedsl.fuse)
     names = ["the result", "what it printed", *STATE.split(", ")]
     for call, (ours, theirs) in enumerate(zip(got, want, strict=True)):

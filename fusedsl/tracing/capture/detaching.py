@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType, GeneratorType
 from typing import Any
 
+from fusedsl.support.trees import children
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Remade, attributes_of, contents_of, fill, recipe_of
-from fusedsl.tracing.capture.values import is_fixed
+from fusedsl.tracing.capture.values import is_fixed, is_stand_in
 from fusedsl.tracing.numbers import peek
 from fusedsl.tracing.proxy import is_proxy
+
+MAX_SEARCHED = 512  # items, at each step of Python after tracing has ended
+
+
+def holds_stand_ins(value: Any) -> bool:
+    """Of a container from the interpreter's stack, which no settler could see. Its oldest items tell."""
+    pending = [value]
+    for item in pending:
+        if is_stand_in(item):
+            return True
+        if type(item) in (list, tuple, dict, slice) and len(pending) < MAX_SEARCHED:
+            inner = (
+                item.values() if type(item) is dict else children(item)[1] if type(item) is slice else item
+            )
+            pending += itertools.islice(inner, MAX_SEARCHED - len(pending))
+    return False
 
 
 class Settler:

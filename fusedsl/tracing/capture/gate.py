@@ -22,6 +22,7 @@ from fusedsl.tracing import methods
 from fusedsl.tracing.arrays import constant_array
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.rewriter import Rewriter
+from fusedsl.tracing.capture.detaching import Settler, holds_stand_ins
 from fusedsl.tracing.capture.objects import Entry
 from fusedsl.tracing.capture.outside import Outside
 from fusedsl.tracing.capture.values import (
@@ -107,13 +108,10 @@ class Gate(Outside):
         return partial(untraced, thunk) if callee is ops.roll else thunk
 
     def settled(self, value: Any) -> Any:
-        if type(value) in (tuple, slice):
-            return map_leaves(lambda x: self.settled(x) if is_stand_in(x) else x, value)
-        return (
-            self.settler(value)
-            if self.settler and (is_stand_in(value) or self.objects.find(value))
-            else value
-        )
+        if self.settler and (is_stand_in(value) or self.objects.find(value)):
+            return self.settler(value)
+        # A list that a comprehension is filling must stay the same list. A new settler keeps nothing alive.
+        return Settler(self.objects, self._real)(value) if self.settler and holds_stand_ins(value) else value
 
     def outgrow(self, reason: str, values: Sequence[Any] = ()) -> None:
         """Device arrays have to stay on their device, so their trace goes on, but is not kept."""

@@ -673,3 +673,21 @@ def test_a_sparse_selection_whose_length_is_needed_is_picked_first_from_the_seco
     for _ in range(4):
         np.testing.assert_allclose(f(x), tail(x), rtol=1e-14)
     assert f.plan(x).segments[0].ops == ("greater",) and f.cache_info().traces == 2
+
+
+@pytest.mark.parametrize(
+    "collect",
+    [
+        lambda x: [x * k for k in range(5)],
+        lambda x: [[x * k + j for j in range(2)] for k in range(2)],
+        lambda x: (x + 1, [x * 2, (x * 3, x)], {"a": x - 1, "b": x - 2}, [np.stack([x + k for k in (1, 2)])]),
+    ],
+)
+def test_what_is_being_collected_when_tracing_ends_stays_whole(collect, monkeypatch):
+    def body(x):
+        print(end="")  # an effect, after which the body cannot start again
+        return collect(x)
+
+    for steps in range(5, 40, 2):
+        monkeypatch.setattr("fusedsl.tracing.capture.gate.MAX_HOOKS", steps)
+        assert_same(fuse(body)(X), body(X))
