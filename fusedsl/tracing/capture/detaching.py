@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import sys
 from collections.abc import Callable
-from types import FrameType, GeneratorType
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
 from fusedsl.support.trees import children
@@ -66,7 +66,7 @@ class Settler:
         elif recipe := recipe_of(value):
             parts = [self(part) for part in recipe[1:]]
             has_changed = any(new is not old for new, old in zip(parts, recipe[1:], strict=True))
-            if has_changed and hasattr(value, "__defaults__") and hasattr(value, "__closure__"):
+            if has_changed and type(value) is FunctionType:
                 value.__defaults__ = self(value.__defaults__)
             elif has_changed or isinstance(value, Remade):
                 return value if hasattr(value, "__next__") else recipe[0](*parts)
