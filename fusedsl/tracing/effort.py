@@ -96,4 +96,4 @@ class Effort:
 
     @property
     def tracing(self) -> int:
-        return 1_000_000 + 3_000 * self.hooks + 150_000 * self.ops
+        return 1_000_000 + 3_000 * self.hooks + 150_000 * self.ops + 2_000_000 * self.segments
