@@ -57,7 +57,7 @@ class Entry:
     ) -> None:
         self.key, self.signatures, self.steering, self.segment_count = key, key[-1], steering, segment_count
         self.layouts = NO_LAYOUTS  # its signatures again, for a quick test, if all its arrays are ndarrays
-        self.used = self.handovers = 0
+        self.used = self.handovers = self.points = 0
         self.slots_read: Container[int] = ()
         self.only_gpu: str | None = None
         self.is_elementwise = False

@@ -105,12 +105,12 @@ class Driver:
             return RunPlain(reason)
         caches.note_miss(stop.why)
         arguments = stop.registers[: len(tree.body.labels)]
-        tree.size = max((x.size for x in arguments if type(x) is np.ndarray), default=0)
         caches.body_runs += 1
         _log.info("tracing %s: %s", self.name, stop.why)
-        outcome = KernelExecutor(self.options, caches, self).trace(tree, stop)
-        if tree.first_plain_run and (size := tree.size_for(arguments)) < math.inf:
-            tree.size = size
+        try:
+            outcome = KernelExecutor(self.options, caches, self).trace(tree, stop)
+        finally:
+            tree.size = size if (size := tree.size_for(arguments)) < math.inf else tree.size
         if type(outcome) is RunPlain:
             caches.misses, caches.body_runs = caches.misses - 1, caches.body_runs - 1
             caches.last_miss = f"the function runs plain: {outcome.reason}"
@@ -209,6 +209,7 @@ class KernelExecutor:
         )
         entry.slots_read, entry.only_gpu = template.slots_read, template.only_gpu
         entry.is_elementwise, entry.handovers = template.is_elementwise, template.handovers
+        entry.points = sum(math.prod(step.nest.geometry.extents) for step in plan.steps)
         is_tuned = not any(step.is_untuned for step in plan.steps)
         install(plan.compile(counts) if is_tuned else tuning_runner(plan, counts, install))
         self.caches.add(entry)
@@ -252,7 +253,7 @@ class KernelExecutor:
         if self._tree:
             arrays, labels = entry.key[0].program.arrays, self._tree.body.labels
             shapes = tuple(inputs[slot].shape for slot, array in arrays.items() if array.name in labels)
-            self._tree.note_plan(entry.segment_count, plain.host_size(tuple(inputs)), shapes)
+            self._tree.note_plan(entry.segment_count, entry.points, plain.host_size(tuple(inputs)), shapes)
 
     # Run
 

@@ -22,6 +22,7 @@ GRACE_LOSS, MIN_GRACE = 2_000_000, 2
 MAX_GRACE_WITH_EFFECTS = 64  # runs
 # One with many segments loses the most, so its grace is a few runs.
 MANY_SEGMENTS, SHORT_GRACE_LOSS, MAX_SHORT_GRACE = 6, 150_000, 16
+MAX_SMALL_POINTS = 16_384  # in the kernels of one plan
 MAX_LOOP_LOSS = 200_000
 TOO_SMALL_TURNS = "its turns work on too few elements for kernels to pay"
 _UNKEPT_WEIGHT = 10  # a trace that no later call can use
@@ -56,10 +57,11 @@ class Tree:
         self._traces = self._unkept = self._replanned = self._counted_runs = self._last_pause = 0
 
     def size_for(self, arguments: Registers) -> float:
-        """Of the largest array that a call starts with, be it an argument or one that the body reads."""
+        """Of the largest array that a call is given or reads, or without one, its largest integer."""
         traces = self.root.children
-        size = traces[0].largest_array(arguments) if traces and self.first_plain_run else None
-        return host_size(arguments) if size is None else size
+        read = traces[0].largest_array(arguments) if traces and self.first_plain_run else None
+        size = host_size(arguments) if read is None else read
+        return size or max((each for each in arguments if type(each) is int), default=0)
 
     def is_paused_for(self, arguments: Registers) -> bool:
         is_due = self.pause and self.runs >= self.first_plain_run
@@ -96,14 +98,17 @@ class Tree:
         if self.gain < -MAX_LOOP_LOSS and self._may_pause:
             self.pause, self.why_plain = math.inf, TOO_SMALL_TURNS
 
-    def note_plan(self, segments: int, size: float, argument_shapes: Hashable) -> None:
+    def note_plan(self, segments: int, points: int, size: float, argument_shapes: Hashable) -> None:
         """A trace was fitted to new shapes. Those of arguments tend to come again, and those of state not."""
         if self.runs != self._planned[0]:
             is_next = self._planned == (self.runs - 1, argument_shapes) and not self.is_self_contained
             self._planned, self._replanned = (self.runs, argument_shapes), self._replanned * is_next + 1
         if self._replanned >= MAX_REPLANNED and not self.body.surroundings:
             self._balance = 0
-        self.size = max(self.size, size) if size < math.inf else self.size
+        if 0 < self.runs <= self.first_plain_run and points > max(self.effort.elements, MAX_SMALL_POINTS):
+            self.pause = self.first_plain_run = 0  # the call that was traced was only a small sample
+        elif not self.first_plain_run and size < math.inf:
+            self.size = max(self.size, size)
         self.charge(PLAN_COST * max(segments, 1), "its shapes keep changing")
 
     def charge(self, cost: int, why: str, weight: int = 1) -> None:

@@ -81,8 +81,8 @@ class Effort:
 
     @property
     def is_better_plain(self) -> bool:
-        """By more than the counts may be out, and the decorator costs."""
-        return -self.gain > self.plain // 8 + _PLAIN_CALL_COST
+        """By more than the counts' error and the decorator's cost. A loop that gains may yet be longer."""
+        return self.loops_gain <= 0 and -self.gain > self.plain // 8 + _PLAIN_CALL_COST
 
     @property
     def why_futile(self) -> str | None:

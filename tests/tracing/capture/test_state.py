@@ -691,3 +691,20 @@ def test_what_is_being_collected_when_tracing_ends_stays_whole(collect, monkeypa
     for steps in range(5, 40, 2):
         monkeypatch.setattr("fusedsl.tracing.capture.gate.MAX_HOOKS", steps)
         assert_same(fuse(body)(X), body(X))
+
+
+@pytest.mark.parametrize("small_calls", [1, 100])
+@pytest.mark.parametrize("make", [np.ones, int])
+def test_small_calls_do_not_make_later_large_ones_plain(make, small_calls):
+    def waves(given):
+        x = np.arange(given) * 0.5 if type(given) is int else given * 0.5
+        return np.sin(x[x.nonzero()])
+
+    f = fuse(waves)
+    for _ in range(small_calls):
+        f(make(4))
+    assert ("runs plain" in f.last_miss) == (small_calls == 100)
+    before, large = sum(f.cache_info()[:2]), make(50_000)
+    for _ in range(100):
+        np.testing.assert_allclose(f(large), waves(large), atol=1e-14)
+    assert sum(f.cache_info()[:2]) == before + 100
