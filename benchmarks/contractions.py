@@ -12,6 +12,7 @@ from workloads import normal
 
 import fusedsl
 
+BLAS_SPIN_SECONDS = 0.15  # for which its threads keep the cores after a call
 # Batch, rows, depth and columns. None stands for as many as make up the size.
 SHAPES = [
     *((1, None, depth, 1) for depth in (3, 9, 64, 2048)),
@@ -33,7 +34,8 @@ def ratio(a, b, rounds):
     fused = fusedsl.fuse(np.matmul if is_chosen else as_sum)
     np.testing.assert_allclose(fused(a, b), a @ b, atol=1e-4 * a.shape[-1])
     repeats = max(1, 2**20 // max(a.size, b.size))
-    seconds = best_seconds({"fused": lambda: fused(a, b), "blas": lambda: a @ b}, rounds, repeats)
+    calls = {"fused": lambda: fused(a, b), "blas": lambda: a @ b}
+    seconds = best_seconds(calls, rounds, repeats, BLAS_SPIN_SECONDS if a.size + b.size > 1 << 15 else 0)
     return f"{seconds['blas'] / seconds['fused']:.1f}x{'*' * is_chosen}"
 
 

@@ -110,11 +110,11 @@ def with_torch(name, args):
 PEERS = {"numpy": with_numpy, "numexpr": with_numexpr, "jax": with_jax, "torch": with_torch}
 
 
-def best_seconds(calls, rounds, repeats=1):
+def best_seconds(calls, rounds, repeats=1, pause=0.02):
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for library, call in calls.items():
-            time.sleep(0.02)  # for the last library's threads to stop spinning
+            time.sleep(pause)  # for the last library's threads to stop spinning
             best[library] = min(best[library], min(timeit.repeat(call, number=repeats, repeat=2)) / repeats)
     return best
 

@@ -25,11 +25,11 @@ MAX_THIN_MATRIX = 18  # elements of the smaller side of the product, counting it
 MAX_THIN_OVER_PLANES = 96  # the same, where vectors can run along the long side
 MIN_PLANE = 64  # elements in a line along that side
 MAX_WRITTEN_OUT = 4  # terms of a sum that needs no loop, so that each operand is loaded once
-MAX_FEW_COLUMNS, MIN_LONG_COLUMN = 3, 1 << 14
+MAX_FEW_COLUMNS, MIN_LONG_COLUMN = 4, 1 << 14
 MAX_BOOLEAN_DEPTH = 64
 MAX_SMALL_PRODUCT = 128  # multiplications for one matrix of a batch
 # A product with a vector runs at the speed of memory in BLAS too, unless its lines are short.
-MIN_BLAS_ELEMENTS, MIN_BLAS_SUMMED_LINE, MIN_BLAS_KEPT_LINE = 1 << 18, 16, 4
+MIN_BLAS_ELEMENTS, MIN_BLAS_SUMMED_LINE, MIN_BLAS_KEPT_LINE = 1 << 18, 16, 256
 
 
 class Contraction(NamedTuple):
@@ -78,11 +78,14 @@ class Contraction(NamedTuple):
     @property
     def gains_only_by_fusing(self) -> bool:
         """Of a thin product of two arrays: whether BLAS is as quick, where it has no neighbours."""
-        _, rows, columns = map(self.size, self.groups())
-        is_for_blas = self.dtype in (FLOAT32, FLOAT64) and all(
-            each.dtype == self.dtype and each.ndim <= 2 and may_leave_to_numpy(each) for each in self.arrays
-        )
-        if not is_for_blas or self.size(list(self.extents)) < MIN_BLAS_ELEMENTS or 1 not in (rows, columns):
+        _, *sides = self.groups()
+        is_for_blas = self.dtype in (FLOAT32, FLOAT64) and max(map(len, (*sides, self.summed))) == 1
+        if not is_for_blas or not all(
+            each.dtype == self.dtype and may_leave_to_numpy(each) for each in self.arrays
+        ):
+            return False
+        rows, columns = map(self.size, sides)
+        if rows * columns * self.size(self.summed) < MIN_BLAS_ELEMENTS or 1 not in (rows, columns):
             return False
         matrix = self.arrays[large := int(rows == 1)]
         if any(step.op != "view" for step in matrix._steps):  # a library would be handed a copy

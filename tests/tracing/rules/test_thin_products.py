@@ -24,7 +24,7 @@ def test_a_wider_matrix_fuses_where_the_long_side_is_dense(left, right, fuses):
     np.testing.assert_allclose(product(a, b), a @ b, atol=1e-4)
 
 
-@pytest.mark.parametrize("columns", [2, 3])
+@pytest.mark.parametrize("columns", [2, 3, 4])
 @pytest.mark.parametrize("leading", [(), (1,), (1, 1)])
 def test_few_long_columns_are_summed_in_one_pass(columns, leading):
     weights, points = normal(*leading, 20_000, dtype=float), normal(20_000, columns, dtype=float)
@@ -52,10 +52,12 @@ def into(a, x, y):
         (lambda a, x, y: np.tensordot(y, a, 1), True),
         (lambda a, x, y: a @ x[:, None], True),
         (lambda a, x, y: (a @ x, np.sin(x)), True),
+        (lambda a, x, y: a[None] @ x[None, :, None], True),
         (into, True),
         (lambda a, x, y: np.tanh(a @ x), False),
         (lambda a, x, y: (a + 1) @ x, False),
         (lambda a, x, y: a[:100] @ x, False),
+        (lambda a, x, y: np.ones(3072) @ a.reshape(-1, 100), False),
         (lambda a, x, y: a[:, ::2] @ x[::2], False),
         (lambda a, x, y: a @ x.astype(np.float32), False),
         (lambda a, x, y: a.reshape(-1, 4) @ x[:4], False),
