@@ -16,7 +16,7 @@ RAISED = "it raised"  # the one obstacle that says nothing of later calls
 # Ops on single elements cost NumPy least. A trace of many is given up, and sooner if it breaks the graph.
 MAX_SCALAR_OPS, MAX_SCALAR_OPS_BEFORE_BREAK = 1_500, 400
 TOO_MANY_SCALAR_OPS = "it takes too many steps on single elements to trace"
-MAX_LOSING_BREAKS, MAX_UNKEPT_OPS = 16, 200  # in a trace that is not worth going on with
+MAX_LOSING_PROGRAMS, MAX_UNKEPT_OPS = 40, 200  # in a trace that is not worth going on with
 # What a call of one of NumPy's functions costs however small its arrays are. Those named here run Python.
 _UFUNC_COST = 450
 _CALL_COSTS = {
@@ -90,7 +90,8 @@ class Effort:
         if self.obstacle and self.ops > MAX_UNKEPT_OPS and 4 * self.plain < self.tracing:
             return self.obstacle
         is_small = self.elements + self.library_cost < 10_000 * self.ops
-        if self.breaks > MAX_LOSING_BREAKS and is_small and self.replay > 2 * (self.plain + self.loops_gain):
+        has_many = min(self.breaks, self.segments) > MAX_LOSING_PROGRAMS
+        if has_many and is_small and self.replay > 2 * (self.plain + self.loops_gain):
             return "it has many graph breaks, and too little work between them for kernels to pay"
         return None
 

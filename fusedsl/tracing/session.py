@@ -26,8 +26,8 @@ from fusedsl.tracing.replay.steps import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
 
-MIN_STORED, MAX_STORED_BYTES = 2, 24 << 20  # past both, a piece ends
-MIN_SCANS = 8  # in place of those library calls, for a few scans may fuse with all that reads them
+MAX_STORED_BYTES = 24 << 20  # past these, a piece ends
+MIN_LIBRARY_CALLS, MIN_SCANS = 2, 8  # but not before so many. A few scans may fuse with all that reads them
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
@@ -180,7 +180,7 @@ class Session(Builder):
         self.may_fail = False  # whether an op that was recorded raises for some data
         self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
         self._stored: set[Node] = set()  # results of library calls and scans, and the calls' operands
-        self._stored_count: float = 0
+        self._library_calls = self._scans = 0
         self._stored_bytes: Size = 0  # since those last ended a piece
         self._sealed_writes: list[Storage] = []
         self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
@@ -347,11 +347,12 @@ class Session(Builder):
         """Of a library call or a scan. Kernels around many would merge, and keep all their arrays."""
         is_library = result.op == "library"
         self.library_count += is_library
-        self._stored_count += 1 if is_library else MIN_STORED / MIN_SCANS
+        self._library_calls, self._scans = self._library_calls + is_library, self._scans + (not is_library)
         arrays = {*map(_without_views, (result, *result.args * is_library))} - self._stored
         self._stored |= arrays
         self._stored_bytes += sum(product(x.shape) * x.dtype.itemsize for x in arrays if x.op != "input")
-        is_exempt = self.tape or self.executor.deferrer or self._stored_count < MIN_STORED
+        are_few = self._library_calls < MIN_LIBRARY_CALLS and self._scans < MIN_SCANS
+        is_exempt = are_few or self.tape or self.executor.deferrer
         if not is_exempt and self.facts.less(MAX_STORED_BYTES, self._stored_bytes):
             self.seal_live()
             self._stored_bytes = 0

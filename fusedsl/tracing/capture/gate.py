@@ -121,13 +121,13 @@ class Gate(Outside):
             self.recorder.give_up(reason)
 
     def why_plain_from_here(self) -> str | None:
-        """After an op."""
+        """After an op. Never in a fast-forward, whose remaining effects would happen again."""
+        if self.recorder.is_behind or not self.session.is_open or self.executor.deferrer:
+            return None
         if self.has_scalar_ops(MAX_SCALAR_OPS):
             return TOO_MANY_SCALAR_OPS
         has_run, self._judged_at = self._judged_at != self.session.flush_count, self.session.flush_count
-        if not has_run or self.recorder.is_behind or not self.session.is_open or self.executor.deferrer:
-            return None
-        return self.effort().why_futile if self.may_run_plain() else None
+        return self.effort().why_futile if has_run and self.may_run_plain() else None
 
     def unwatched(self, what: str) -> None:
         """Before the interpreter itself runs the user's code, which has no hooks."""

@@ -355,7 +355,7 @@ class Outside:
         """Whether it has more, mostly views or on single elements, and could run plain instead."""
         effort, ops = self.executor.effort, self.session.op_count
         is_scalar = ops > most and 4 * effort.array_ops < ops and effort.elements < 100 * ops
-        return is_scalar and self.session.is_open and not self.executor.deferrer and self.may_run_plain()
+        return is_scalar and not self.executor.deferrer and self.may_run_plain()
 
     def _real(self, proxy: Proxy) -> Any:
         if not is_untraced(proxy) and proxy._storage.real is None:

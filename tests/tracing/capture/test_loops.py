@@ -426,3 +426,16 @@ def test_a_short_loop_of_many_library_calls_is_rolled():
     f, a = fuse(power), normal(200, 200, dtype=float) / 20
     assert [loop.turns for loop in f.plan(a, a).loops] == [29]
     np.testing.assert_allclose(f(a, a), power(a, a), atol=1e-12)
+
+
+def test_a_rolled_loop_goes_through_a_long_dicts_items():
+    def weigh(table, x):
+        for name, weight in table.items():
+            x = x * weight + name
+        return x
+
+    f, x = fuse(weigh), normal(50_000, dtype=float)
+    for count in (100, 100, 150):
+        table = {at: 0.5 + at / 1000 for at in range(count)}
+        assert_same(f(table, x), weigh(table, x), exact=True)
+    assert f.plan(table, x).loops[0].turns == 150

@@ -650,7 +650,7 @@ def quarters(image):
 
 def many_searches(x):
     def search(depth):
-        return len(x.nonzero()[0]) + (search(depth - 1) if depth else 0)
+        return len((x + depth).nonzero()[0]) + (search(depth - 1) if depth else 0)
 
     return search(100)
 
