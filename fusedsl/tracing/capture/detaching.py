@@ -6,10 +6,11 @@ import ctypes
 import itertools
 import sys
 from collections.abc import Callable
-from types import FrameType, FunctionType, GeneratorType
+from types import CellType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
 from fusedsl.support.trees import children
+from fusedsl.tracing.bytecode.operations import MISSING, cell_contents
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Remade, attributes_of, contents_of, fill, recipe_of
 from fusedsl.tracing.capture.values import is_fixed, is_stand_in
@@ -31,6 +32,29 @@ def holds_stand_ins(value: Any) -> bool:
             )
             pending += itertools.islice(inner, MAX_SEARCHED - len(pending))
     return False
+
+
+class CellPair:
+    """After a fast-forward, a frame has its own cell where the replay made another. Both are in use."""
+
+    def __init__(self, own: CellType, replayed: CellType) -> None:
+        self._cells = own, replayed
+        self._fill(cell_contents(replayed))
+
+    def agree(self) -> None:
+        """Copies a change of either to the other."""
+        for contents in map(cell_contents, self._cells):
+            if contents is not self._latest:
+                return self._fill(contents)
+        return None
+
+    def _fill(self, contents: Any) -> None:
+        self._latest = contents
+        for cell in self._cells:
+            if contents is not MISSING:
+                cell.cell_contents = contents
+            elif cell_contents(cell) is not MISSING:
+                del cell.cell_contents
 
 
 class Settler:

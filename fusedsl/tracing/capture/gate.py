@@ -102,6 +102,7 @@ class Gate(Outside):
         """Once tracing has ended. The interpreter's stack may still hold stand-ins."""
         if callee is ops.should_roll:
             return lambda: True
+        self.align_cells()
         values = [self.settled(each) for each in (callee, *args, *kwargs.values())]
         split = len(values) - len(kwargs)
         thunk = ops.call(values[0], values[1:split], dict(zip(kwargs, values[split:], strict=True)))

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,11 @@ class Objects:
         """One that turns up again gets a second proxy, which is right for all but `is`."""
         self._entries = {key: each for key, each in self._entries.items() if not is_proxy(each.seen)}
         self._admitted = {key: each for key, each in self._admitted.items() if not is_proxy(each)}
+
+    def replaced_cells(self) -> list[tuple[Any, Any]]:
+        """Each of the body's own, with the one that a replay made in its place."""
+        seen = (entry.seen for entry in dict.fromkeys(self._entries.values()) if type(entry.seen) is CellType)
+        return [(cell, self.real(cell)) for cell in seen if self.real(cell) is not cell]
 
     def operands(self) -> list[Expr]:
         return [entry.operand for entry in self._entries.values() if type(entry.operand) is Expr]

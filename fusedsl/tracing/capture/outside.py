@@ -25,7 +25,7 @@ from fusedsl.tracing.arrays import fresh, read
 from fusedsl.tracing.breaks import on_host
 from fusedsl.tracing.capture import external
 from fusedsl.tracing.capture.copies import Copies
-from fusedsl.tracing.capture.detaching import Settler
+from fusedsl.tracing.capture.detaching import CellPair, Settler
 from fusedsl.tracing.capture.journal import Journal
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Form, Recipes
@@ -57,6 +57,7 @@ class Outside:
         self.is_in_handler = False  # of a function whose loop this body is
         self.errstates: list[Any] = []  # each with its `settings`; NumPy is told of them only around a call
         self.settler: Settler | None = None  # once detached
+        self._cell_pairs: list[CellPair] = []
         self._loud: list[str] = []
         self._loud_read_at = -1
         self._copies = Copies(session, self.objects)
@@ -335,7 +336,13 @@ class Outside:
         for state in self.errstates:
             state.tell_numpy()
         self.settler = settler
+        self._cell_pairs = [CellPair(*pair) for pair in self.objects.replaced_cells()]
         session.close()
+
+    def align_cells(self) -> None:
+        """Before code that has no hooks may run."""
+        for pair in self._cell_pairs:
+            pair.agree()
 
     def frames(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe(1)
@@ -367,6 +374,8 @@ class Outside:
 
     def close(self) -> None:
         """Lets go of all that the call was given, for this and the session keep each other alive."""
+        self.align_cells()
+        self._cell_pairs = []
         self.session.close()
         self.outermost = self.session.unwinding = None
         self.recorder.forget()

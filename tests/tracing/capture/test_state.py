@@ -708,3 +708,25 @@ def test_small_calls_do_not_make_later_large_ones_plain(make, small_calls):
     for _ in range(100):
         np.testing.assert_allclose(f(large), waves(large), atol=1e-14)
     assert sum(f.cache_info()[:2]) == before + 100
+
+
+def test_a_captured_variable_stays_one_when_tracing_ends_on_a_new_branch():
+    def body(x):
+        for at in range(200):  # a rolled loop, to which a replay hands a cell of its own
+            k = at
+        if x.sum() > 0:
+            return x * k
+        opened = open(__file__)  # noqa: SIM115  # which ends the trace
+        opened.close()
+        k = 7
+        seen = [(lambda: k)()]
+        for at in range(3):
+            k += at
+        seen.append(k)
+        k = -1
+        return seen, lambda: k
+
+    f = fuse(body)
+    f(abs(X)), f(abs(X))
+    seen, latest = f(-abs(X))
+    assert (seen, latest()) == ([7, 10], -1)
