@@ -34,7 +34,7 @@ State = tuple[Any, ...]
 
 def gpu_for(root: Stretch, counter: int, state: State) -> str | None:
     """Its GPU, if the latest turn only launched kernels, whatever that register and the numbers held."""
-    turn = root.children[0] if root.children else root
+    turn = root.latest
     numbers = [counter, *(counter + 1 + at for at in numbers_in(state))]
     launch = turn.effects[0] if turn.result and turn.effects else None
     if not isinstance(launch, Launch) or Effect in map(type, turn.effects):

@@ -58,7 +58,7 @@ def _is_inert(items: Any) -> bool:
 
 def _is_elementwise(tree: Tree) -> bool:
     """Whether a turn is one small kernel, in which each point depends on that point alone."""
-    turn = tree.root.children[0] if tree.root.children else tree.root
+    turn = tree.root.latest
     if not turn.result or list(map(type, turn.effects[:1])) != [Launch] or Effect in map(type, turn.effects):
         return False
     has_windows = any(type(step) is Read and step.function is operator.getitem for step in turn.checks)
@@ -196,7 +196,7 @@ class LoopRunner(Service):
         return outcome
 
     def _repeater(self, root: Stretch, first_item: int) -> Callable[..., Any] | None:
-        turn = root.children[0] if root.children else root
+        turn = root.latest
         if turn not in self._repeaters:
             # The exit is the first item of the last thing that a turn builds.
             built = [*turn.checks, *turn.effects][-1:]

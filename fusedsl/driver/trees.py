@@ -71,8 +71,8 @@ class Tree:
         """After a fast-forward, the effort is not that of a whole run."""
         self._traces += 1
         self.effort = effort if is_whole or not self.effort.ops else self.effort
-        if is_whole and not effort.obstacle and self.root.children:
-            self.root.children[0].gain = effort.gain
+        if is_whole and not effort.obstacle and (trace := self.root.latest) is not self.root:
+            trace.gain = effort.gain
         self._may_pause &= effort.may_run_plain
         self.is_self_contained &= effort.is_self_contained
         self._unkept = self._unkept + 1 if effort.obstacle not in (None, RAISED) else 0
@@ -94,7 +94,7 @@ class Tree:
     def note_turns(self, count: int) -> None:
         """Of a loop, by the trace that served last. Its first turn need not be like the rest."""
         self.runs += count
-        self.gain += count * self.root.children[0].gain if self.root.children else 0
+        self.gain += count * self.root.latest.gain
         if self.gain < -MAX_LOOP_LOSS and self._may_pause:
             self.pause, self.why_plain = math.inf, TOO_SMALL_TURNS
 

@@ -38,6 +38,11 @@ class Stretch:
         self.children: tuple[Stretch, ...] = ()  # the one that served last comes first
         self.run: Callable[[Registers], Any] = self._first_run
 
+    @property
+    def latest(self) -> Stretch:
+        """The child that served last, or else this. Another thread may drop the children at any time."""
+        return children[0] if (children := self.children) else self
+
     def adopt(self, child: Stretch) -> None:
         self.children = (child, *self.children[: MAX_CHILDREN - 1])
 
