@@ -11,7 +11,7 @@ from typing import Any
 
 from fusedsl.driver.pipeline import Driver
 from fusedsl.driver.trees import Tree
-from fusedsl.tracing.replay.tree import Stop
+from fusedsl.tracing.replay.tree import Stop, resumed
 
 MAX_LENDERS = 64
 MAX_FINGERPRINTED_BYTES = 4 << 20  # past this, tracing again is quicker than comparing
@@ -37,7 +37,7 @@ class BorrowingDriver(Driver):
                     outcome = (
                         lent.root.follow(stop.registers) if lender._fingerprint() == fingerprint else stop
                     )
-                    if type(outcome) is not Stop:
+                    if type(outcome := resumed(outcome)) is not Stop:
                         return outcome
                     if outcome.error:
                         raise outcome.error

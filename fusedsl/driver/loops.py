@@ -25,7 +25,7 @@ from fusedsl.tracing.capture.values import Service
 from fusedsl.tracing.effort import PLAIN_LOOP_COST, Effort
 from fusedsl.tracing.gradients.autograd import Recorded
 from fusedsl.tracing.replay.steps import Effect, Launch, Read
-from fusedsl.tracing.replay.tree import MAX_CHILDREN, Stop, Stretch
+from fusedsl.tracing.replay.tree import MAX_CHILDREN, Stop, Stretch, resumed
 from fusedsl.tracing.replay.writing import TurnsWriter
 from fusedsl.tracing.session import Surroundings
 
@@ -212,7 +212,7 @@ class LoopRunner(Service):
     def _launch_as_graph(self, tree: Tree, head: Any, items: Any, state: Any, values: Any) -> None:
         if not (gpu := graphs.gpu_for(tree.root, len(head), state)):
             return
-        traced = tree.root.children[0]
+        traced = tree.root.latest
 
         def turn(counter: int, state: Any) -> Any:
             outcome = traced.run((*head, counter, *state, *values[len(state) :]))
@@ -223,7 +223,7 @@ class LoopRunner(Service):
     def _missed(self, tree: Tree, outcome: Any, registers: tuple[Any, ...], batcher: LoopBatcher) -> Any:
         is_first = not tree.root.children
         batcher.send()
-        if type(outcome) is Stop:
+        if type(outcome := resumed(outcome)) is Stop:
             batcher.is_tracing = True
             outcome = self._trace(tree, outcome)
             batcher.is_tracing = False

@@ -49,6 +49,14 @@ class Node:
     dtype: DType
     device: str | None  # None: it can be made wherever it is needed
 
+    @property
+    def viewed(self) -> Node:
+        """The array that it is a view of, or else itself."""
+        node = self
+        while node.op == "view":
+            node = node.args[0]
+        return node
+
 
 class LibraryCall(NamedTuple):
     """A call of NumPy's own function, between fused segments."""

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.array_utils import byte_bounds
 
 from fusedsl.graph.dtypes import DType, is_fusable, native, part_of
 from fusedsl.graph.views import dense_strides
@@ -156,7 +155,7 @@ def may_overlap(a: Any, b: Any) -> bool:
             return False
         # Fields of packed records interleave, and would each have to run alone if taken to overlap.
         return (is_traceable(a) and is_traceable(b)) or np.may_share_memory(a, b, _MAX_OVERLAP_WORK)
-    (a_low, a_high), (b_low, b_high) = _byte_range(a), _byte_range(b)
+    (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
     return a_low < b_high and b_low < a_high
 
 
@@ -167,9 +166,7 @@ def overlapping_pairs(
     real = [at for at in slots if type(inputs[at]) is not Spec]
     if _have_own_memories([inputs[at] for at in real]):  # the usual case, and much quicker than addresses
         return set()
-    spans = [
-        (*(byte_bounds if type(inputs[at]) is np.ndarray else _byte_range)(inputs[at]), at) for at in real
-    ]
+    spans = [(*byte_range(inputs[at]), at) for at in real]
     pairs = set()
     reaching: list[tuple[int, int]] = []
     for low, high, at in sorted(spans):
@@ -192,6 +189,7 @@ def _have_own_memories(arrays: Sequence[Any]) -> bool:
     return len(owners) == len(arrays)
 
 
-def _byte_range(array: DeviceArray) -> tuple[int, int]:
-    low, high = offset_bounds(array.shape, array.strides)
-    return (0, 0) if 0 in array.shape else (array.pointer + low, array.pointer + high + array.dtype.itemsize)
+def byte_range(array: Any) -> tuple[int, int]:
+    """Of an ndarray or a DeviceArray."""
+    (low, high), address = offset_bounds(array.shape, array.strides), address_of(array)
+    return (0, 0) if 0 in array.shape else (address + low, address + high + array.dtype.itemsize)

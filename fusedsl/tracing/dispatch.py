@@ -14,7 +14,6 @@ import numpy as np
 
 from fusedsl.errors import DeviceMismatchError
 from fusedsl.graph.node import Operation
-from fusedsl.graph.primitives import SCANS
 from fusedsl.support.trees import leaves_of
 from fusedsl.tracing import breaks, methods, selections, windows
 from fusedsl.tracing.arrays import current, fresh, read
@@ -90,9 +89,8 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         session.executor.effort.count_array_op(
             operation.name, elements, is_fused=not (cause or operation.library_results)
         )
-    for node in () if cause else operation.results:
-        if node and (node.op == "library" or node.op in SCANS):
-            session.note_stored(node)
+    if not cause:
+        session.note_recorded(operation)
     if session.tape:
         session.tape.checkpoint(site)
     elif reason := outside.why_plain_from_here():

@@ -11,23 +11,21 @@ import numpy as np
 
 from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import native
-from fusedsl.graph.node import Node
+from fusedsl.graph.node import Node, Operation
 from fusedsl.graph.program import InputArray, Program
-from fusedsl.graph.symbolic import Expr, Size, given, product
+from fusedsl.graph.symbolic import Expr, given
 from fusedsl.graph.views import Order, order_of
 from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
 from fusedsl.support.locks import RLock
 from fusedsl.tracing.effort import MAX_SCALAR_OPS_BEFORE_BREAK, TOO_MANY_SCALAR_OPS, Effort
+from fusedsl.tracing.footprint import Footprint
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
 from fusedsl.tracing.replay.steps import Launch, Plans
 from fusedsl.tracing.sites import Site
 from fusedsl.tracing.storage import Storage
-
-MAX_STORED_BYTES = 24 << 20  # past these, a piece ends
-MIN_LIBRARY_CALLS, MIN_SCANS = 2, 8  # but not before so many. A few scans may fuse with all that reads them
 
 active: ContextVar[Session | None] = ContextVar("fusedsl session", default=None)
 
@@ -39,12 +37,6 @@ def untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         active.reset(token)
-
-
-def _without_views(node: Node) -> Node:
-    while node.op == "view":
-        node = node.args[0]
-    return node
 
 
 class NotFusable(Exception):
@@ -179,9 +171,7 @@ class Session(Builder):
         self.first_op = self.op_count
         self.may_fail = False  # whether an op that was recorded raises for some data
         self.kept: list[Storage] = []  # results that must be computed, for the errors that this may raise
-        self._stored: set[Node] = set()  # results of library calls and scans, and the calls' operands
-        self._library_calls = self._scans = 0
-        self._stored_bytes: Size = 0  # since those last ended a piece
+        self._footprint = Footprint()
         self._sealed_writes: list[Storage] = []
         self._read: dict[Storage, None] = {}  # kept alive, for a later write may overlap one
 
@@ -343,19 +333,10 @@ class Session(Builder):
             self._claimed.add(storage.node)
         self.kept = []  # the piece computes them
 
-    def note_stored(self, result: Node) -> None:
-        """Of a library call or a scan. Kernels around many would merge, and keep all their arrays."""
-        is_library = result.op == "library"
-        self.library_count += is_library
-        self._library_calls, self._scans = self._library_calls + is_library, self._scans + (not is_library)
-        arrays = {*map(_without_views, (result, *result.args * is_library))} - self._stored
-        self._stored |= arrays
-        self._stored_bytes += sum(product(x.shape) * x.dtype.itemsize for x in arrays if x.op != "input")
-        are_few = self._library_calls < MIN_LIBRARY_CALLS and self._scans < MIN_SCANS
-        is_exempt = are_few or self.tape or self.executor.deferrer
-        if not is_exempt and self.facts.less(MAX_STORED_BYTES, self._stored_bytes):
+    def note_recorded(self, operation: Operation) -> None:
+        self.library_count += len(operation.library_results)
+        if not (self.tape or self.executor.deferrer) and self._footprint.is_filled_by(operation, self.facts):
             self.seal_live()
-            self._stored_bytes = 0
 
     def flush(
         self, event: Break | None = None, *, last: Iterable[Storage] | None = None, at_once: bool = False
@@ -364,6 +345,11 @@ class Session(Builder):
 
         The `last` flush computes only those. An error is raised `at_once` if it belongs to the latest op.
         """
+        self._run_recorded(event, last, at_once)  # whose variables would keep dead storages
+        if last is None:
+            self.outside.release_arrays()
+
+    def _run_recorded(self, event: Break | None, last: Iterable[Storage] | None, at_once: bool) -> None:
         recorder, is_replayed = self.recorder, self.recorder.is_behind
         if event:
             self.executor.allow_break(event)
@@ -406,8 +392,6 @@ class Session(Builder):
                 storage.movable = node.device is None and type(array) is np.ndarray
         self._carry_over()
         self.graph.recording = recording
-        if results and last is None:
-            self.outside.release_arrays()
 
     def _launched(self, pending: list[Storage], *, is_last: bool) -> dict[Hashable, Expr]:
         recorder, executor, written = self.recorder, self.executor, list(dict.fromkeys(self._sealed_writes))

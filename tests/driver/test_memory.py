@@ -1,5 +1,6 @@
 """Memory stays flat, and a user's array dies with the user's last reference to it."""
 
+import functools
 import gc
 import os
 import sys
@@ -9,12 +10,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.compare import normal, placed
+from support.compare import assert_same, normal, placed
 from support.marks import heavy_on_cuda
 
 from fusedsl import fuse
 from fusedsl.runtime.cpu import compiler
 from fusedsl.runtime.cuda.driver import check, gpu_at
+from fusedsl.tracing.capture import releasing
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MODEL = SimpleNamespace(weights=None)
@@ -138,3 +140,68 @@ def test_many_large_scans_are_not_all_kept():
     f, x = fuse(total), np.ones((1024, 1024))
     assert max(segment.ops.count("cumsum") for segment in f.plan(x).segments) <= 8
     np.testing.assert_array_equal(f(x), total(x))
+
+
+class Tracker:
+    """Untraced code that makes arrays, and notes how many of them are ever alive at once."""
+
+    def __init__(self):
+        self.references, self.most = [], 0
+
+    def made(self, array):
+        self.references.append(weakref.ref(array))
+        self.most = max(self.most, sum(each() is not None for each in self.references))
+        return array
+
+    def untraced(self, function):
+        return functools.lru_cache(0)(lambda *args: self.made(function(*args)))
+
+
+def many_draws(x, make, _):
+    return sum(make(k) * x for k in range(20))
+
+
+def many_breaks(x, _, scale):
+    for offset in (1.0, 2.0) * 10:
+        x = scale(x + offset)
+        x = x if x.sum() > 0 else -x
+    return x
+
+
+def many_views(x, _, scale):
+    for offset in (1.0, 2.0) * 10:
+        x = scale((x + offset)[::-1])[::-1]
+        x = x if x[1:].sum() > 0 else -x
+    return x
+
+
+@pytest.mark.parametrize("body", [many_draws, many_breaks, many_views])
+def test_a_call_frees_its_dead_arrays_and_is_still_replayed(body, monkeypatch):
+    monkeypatch.setattr(releasing, "MAX_NEW_BYTES", 1 << 20)
+    tracker, x, f = Tracker(), np.linspace(0, 1, 1 << 16), fuse(body)
+    make, scale = tracker.untraced(lambda k: np.full(1 << 16, k + 0.5)), tracker.untraced(lambda y: y * 0.9)
+    for _ in range(3):
+        np.testing.assert_allclose(f(x, make, scale), body(x, make, scale))
+    assert f.cache_info().traces == 1 and tracker.most <= 6
+
+
+@pytest.mark.filterwarnings("ignore::fusedsl.errors.FusionWarning")
+def test_a_new_branch_is_traced_after_arrays_were_freed(device, monkeypatch):
+    monkeypatch.setattr(releasing, "MAX_NEW_BYTES", 0)
+
+    def body(x, state, limits):
+        for limit in limits:
+            y = x * 0.5 + state.kept
+            y[1:] += y[:-1]
+            state.kept, size = y[::-1], y.shape[0]
+            x = y / size if y.max() > limit else x - 1
+            del y
+        return x
+
+    f, x = fuse(body), normal(300)
+    for limits in [(0.0, 0.0, 0.0), (0.0, 0.0, 1e9), (0.0, 1e9, 0.0), (0.0, 1e9, 1e9)] * 2:
+        states = [SimpleNamespace(kept=placed(x, where)) for where in (device, "cpu")]
+        got, want = f(placed(x, device), states[0], limits), body(x, states[1], limits)
+        assert_same(got, want, on_host=device == "cpu")
+        assert_same(states[0].kept, states[1].kept, on_host=device == "cpu")
+    assert f.cache_info().traces == 4

@@ -17,7 +17,7 @@ from fuzz.python_programs import PARAMETERS, WORLD, program
 
 import fusedsl
 from fusedsl.driver import loops, trees
-from fusedsl.tracing.capture import gate
+from fusedsl.tracing.capture import gate, releasing
 
 STATE = f"{PARAMETERS}, G, GA, LOG, TABLE, SHARED, QUEUE, Box.rate, "
 STATE += "TICK.__closure__[0].cell_contents, RNG.random(), next(FEED)"
@@ -60,12 +60,16 @@ def history(source, changes, decorate):
 def limits_for(seed):
     """Odd seeds compile their loops, though arrays so small would leave them plain.
 
-    Of every five, one gives up tracing at some step of Python, and one after some op.
+    Of every five, one gives up tracing at some step of Python, and one after some op. One in three frees its
+    dead arrays, as if they were large.
     """
     point = seed // 10
     if seed % 2:
         yield loops, "why_plain", lambda effort: None
         yield trees, "MAX_LOOP_LOSS", math.inf
+    if seed % 3 == 0:
+        yield releasing, "MAX_NEW_BYTES", point % 4 * 100
+        yield releasing, "MIN_BYTES", 0
     if seed % 5 == 0:
         yield gate, "MAX_HOOKS", 1 + point % 150
     elif seed % 5 == 1:

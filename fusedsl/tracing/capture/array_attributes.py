@@ -86,7 +86,7 @@ def _set_shape(gate: Gate, array: Proxy, shape: Any) -> None:
         raise AttributeError(_NOT_IN_PLACE)
     array._steps, array._order = view._steps, view._order
     gate.session.views[id(array)] = array
-    gate.recipes.forget_arrays(array)
+    gate.recipes.forget_proxies(lambda proxy: proxy is array)
 
 
 def _set_on_device(array: DeviceArray, name: str, value: Any) -> None:

@@ -31,6 +31,7 @@ from fusedsl.tracing.capture.values import (
     is_fixed,
     is_impure,
     is_plain_tuple,
+    is_short_tuple,
     is_stand_in,
 )
 from fusedsl.tracing.effort import MAX_SCALAR_OPS, TOO_MANY_SCALAR_OPS, Effort
@@ -207,8 +208,7 @@ class Gate(Outside):
 
     def is_shut(self, value: Any) -> bool:
         """Whether it is an outside object whose contents the body must read through the gate."""
-        kind = type(value)
-        is_apart = kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS) or is_stand_in(value)
+        is_apart = type(value) is slice or is_short_tuple(value) or is_stand_in(value)
         return not is_apart and self.objects.find(value) is not None
 
     def leaves(self, tree: Any) -> list[Any]:

@@ -31,10 +31,11 @@ from fusedsl.tracing.capture.values import (
     is_fixed,
     is_known_by_name,
     is_plain_tuple,
+    is_short_tuple,
     is_value,
 )
 from fusedsl.tracing.numbers import SymbolicNumber, named
-from fusedsl.tracing.proxy import Proxy, is_proxy
+from fusedsl.tracing.proxy import Proxy
 from fusedsl.tracing.replay.explaining import changed_value
 from fusedsl.tracing.session import Session
 from fusedsl.tracing.sites import identifier
@@ -73,23 +74,40 @@ class Objects:
         self._entries: dict[int, Entry] = {}  # by the ids of the real object and of what is seen
         self._admitted: dict[Expr, Any] = {}
         self._by_type: dict[type, list[Expr]] = {}  # the operands of those that later calls may replace
+        self._made_tuples: dict[int, Any] = {}  # by the body, or by what it called
         self._unchecked: dict[type, None] = {}
 
     def forget(self) -> None:
-        self._entries, self._admitted = {}, {}
+        self._entries, self._admitted, self._made_tuples = {}, {}, {}
 
-    def forget_arrays(self) -> None:
-        """One that turns up again gets a second proxy, which is right for all but `is`."""
-        self._entries = {key: each for key, each in self._entries.items() if not is_proxy(each.seen)}
-        self._admitted = {key: each for key, each in self._admitted.items() if not is_proxy(each)}
+    def proxies(self) -> list[Proxy]:
+        """Each as often as this refers to it."""
+        held = (*(entry.seen for entry in {*self._entries.values()}), *self._admitted.values())
+        return [each for each in held if type(each) is Proxy]
+
+    def forget_proxies(self, is_unused: Callable[[Proxy], bool]) -> None:
+        """An array that turns up again gets a new proxy."""
+        self._forget(lambda seen: type(seen) is Proxy and is_unused(seen))
+
+    def forget_made_tuples(self) -> None:
+        """They would keep their proxies. Whether two tuples are one is chance, so each may be made again."""
+        made, self._made_tuples = self._made_tuples, {}
+        self._forget(lambda seen: id(seen) in made)
+
+    def note_made(self, value: Any) -> None:
+        if is_short_tuple(value):
+            self._made_tuples[id(value)] = value
+
+    def _forget(self, is_gone: Callable[[Any], bool]) -> None:
+        gone = {operand for operand, seen in self._admitted.items() if is_gone(seen)}
+        self._entries = {key: each for key, each in self._entries.items() if not is_gone(each.seen)}
+        self._admitted = {operand: seen for operand, seen in self._admitted.items() if operand not in gone}
+        self._by_type = {kind: [x for x in each if x not in gone] for kind, each in self._by_type.items()}
 
     def replaced_cells(self) -> list[tuple[Any, Any]]:
         """Each of the body's own, with the one that a replay made in its place."""
         seen = (entry.seen for entry in dict.fromkeys(self._entries.values()) if type(entry.seen) is CellType)
         return [(cell, self.real(cell)) for cell in seen if self.real(cell) is not cell]
-
-    def operands(self) -> list[Expr]:
-        return [entry.operand for entry in self._entries.values() if type(entry.operand) is Expr]
 
     def find(self, value: Any) -> Entry | None:
         entry = self._entries.get(id(value))
@@ -158,7 +176,7 @@ class Objects:
         value, why = recorder.value(operand), partial(changed_value, label, operand.attr)
         kind: Any = type(value)
         # Whether two tuples are one is chance, and tells nothing.
-        if (known := self._entries.get(id(value))) and not (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
+        if (known := self._entries.get(id(value))) and not is_short_tuple(value):
             self.guard_identity(known, operand)
             return known.seen
         is_number = can_be_symbolic(value)
@@ -196,10 +214,12 @@ class Objects:
             if is_apart and not session.devices - {"cpu"}
             else self._array(operand, value, label, is_argument)
         )
-        if kind is slice or (is_plain_tuple(kind) and len(value) <= MAX_ITEMS):
+        if kind is slice or is_short_tuple(value):
             seen = self._taken_apart(operand, value, label, is_symbolic, is_argument)
             if not value:
                 return seen  # there is just one empty tuple
+            if is_symbolic and not is_argument:
+                self.note_made(seen)
         elif is_plain_tuple(kind):
             recorder.guard(
                 call(operator.gt, call(len, operand), MAX_ITEMS), "is", True, f"{label} is shorter"

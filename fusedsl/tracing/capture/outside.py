@@ -14,7 +14,6 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar as _errstate
 
 from fusedsl.errors import FusionError
-from fusedsl.graph.symbolic import Expr
 from fusedsl.runtime.arrays import ARRAY_TYPES
 from fusedsl.runtime.cuda.foreign import is_device_array
 from fusedsl.runtime.deferred import Deferred
@@ -29,6 +28,7 @@ from fusedsl.tracing.capture.detaching import CellPair, Settler
 from fusedsl.tracing.capture.journal import Journal
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.capture.recipes import Form, Recipes
+from fusedsl.tracing.capture.releasing import MIN_WAITING, Releaser
 from fusedsl.tracing.capture.values import module_of
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import peek
@@ -61,6 +61,7 @@ class Outside:
         self._loud: list[str] = []
         self._loud_read_at = -1
         self._copies = Copies(session, self.objects)
+        self._releaser = Releaser(session)
         self._callers_error = sys.exception()
 
     # Floating-point errors
@@ -136,6 +137,8 @@ class Outside:
             session.flush(last=self._compacted(proxies))
         elif event or not is_isolated or session.may_fail or any(each.real is None for each in storages):
             session.flush(event)
+        elif self._releaser.is_due(MIN_WAITING):  # the kernels that wait would keep all their inputs
+            session.flush()
         else:
             session.slots.export_guards(session.arrays)
         if not is_last or self.executor.keeps_effects:
@@ -143,14 +146,7 @@ class Outside:
         return None
 
     def release_arrays(self) -> None:
-        """After a launch, when no earlier read can be met again."""
-        if self.recorder.obstacle:
-            self.objects.forget_arrays()
-            self.recipes.forget_arrays()
-        held = [
-            each for s in list(self.session.storages) for each in (s.source, s.origin) if type(each) is Expr
-        ]
-        self.recorder.release({*held, *self.objects.operands(), *self.recipes.operands()})
+        self._releaser.release(self.objects, self.recipes)
 
     def _compacted(self, proxies: list[Proxy]) -> list[Any]:
         """Of a temporary that is seen through one view alone, only that view need be computed."""

@@ -165,11 +165,13 @@ class Recipes:
         self._session, self._recorder, self._objects = session, session.recorder, objects
         self._arrays: dict[tuple[int, Any], tuple[Proxy, Any]] = {}
 
-    def forget_arrays(self, only: Proxy | None = None) -> None:
-        self._arrays = {} if only is None else {k: v for k, v in self._arrays.items() if v[0] is not only}
+    def proxies(self) -> list[Proxy]:
+        """Each as often as this refers to it."""
+        return [proxy for proxy, _ in self._arrays.values() if type(proxy) is Proxy]
 
-    def operands(self) -> list[Expr]:
-        return [operand for _, operand in self._arrays.values() if type(operand) is Expr]
+    def forget_proxies(self, is_unused: Callable[[Proxy], bool]) -> None:
+        gone = {id(proxy) for proxy in self.proxies() if is_unused(proxy)}
+        self._arrays = {key: each for key, each in self._arrays.items() if key[0] not in gone}
 
     def reached(self, values: Iterable[Any]) -> Iterator[Any]:
         """The proxies in these, and the own objects that have no recipe."""
@@ -211,6 +213,7 @@ class Recipes:
             made = recorder.build(
                 recipe[0], *([value.__globals__] if type(value) is FunctionType else []), *operands
             )
+            objects.note_made(value)
             return objects.enter(Entry(value, made, type(value).__name__)).operand
         contents = contents_of(value)
         assert contents

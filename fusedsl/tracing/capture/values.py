@@ -109,6 +109,11 @@ def is_plain_tuple(kind: type) -> bool:
     return kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__)
 
 
+def is_short_tuple(value: Any) -> bool:
+    """One that is taken apart when it is read."""
+    return is_plain_tuple(type(value)) and len(value) <= MAX_ITEMS
+
+
 def module_of(callee: Any) -> str:
     """Where its code is. A decorator copies `__module__` from the function that it wraps."""
     if type(callee) is types.FunctionType:

@@ -7,7 +7,7 @@ its start, its reads and effects are answered from the replay's registers, and r
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,17 +15,13 @@ import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.graph.facts import Facts
-from fusedsl.graph.symbolic import Expr, call, given
-from fusedsl.runtime.arrays import Spec
-from fusedsl.runtime.cuda.array import DeviceArray
+from fusedsl.graph.symbolic import Expr, call, given, pack
 from fusedsl.support.keys import exact_key
 from fusedsl.tracing.replay.steps import Effect, Explanation, Guard, Launch, Raised, Read
-from fusedsl.tracing.replay.tree import Stop, Stretch
+from fusedsl.tracing.replay.tree import Stop, Stretch, hollowed
 
 T = TypeVar("T")
 MAX_STRETCHES = 128  # in one path
-MAX_HELD_BYTES = 32 << 20
-_IN_MEMORY = (np.ndarray, DeviceArray)
 _VARIES = object()
 
 
@@ -37,6 +33,7 @@ class Recorder:
         self.history, self._facts = history, Facts(self.values)
         self.obstacle: str | None = stop.why if stop.error else None  # why this path cannot be kept
         self.effect_count = self.python_effects = 0  # with launches, and without
+        self.results: list[int] = []  # the registers that its own launches and effects have filled
         self.bases: dict[Expr, Any] = {}  # of windows
         done = stop.stretch.lineage()
         steps = [step for stretch in done for step in (*stretch.checks, *stretch.effects)]
@@ -48,11 +45,9 @@ class Recorder:
         self._done = deque(step for step in effects if step.register < count)
         self._error = stop.error
         self._choices = deque(choice for stretch in done for choice in stretch.choices)
+        self._new_choices: list[Any] = []  # since the latest effect
         self._guarded: set[Hashable] = set()
         self._occurrences: Counter[Hashable] = Counter()
-        self._arrays: list[int] = []  # the registers that hold one, among the first so many
-        self._scanned = 0
-        self._computed: set[int] = set()
         self._path = [Stretch(stop.stretch, count)]
         self.has_effects = bool(self._done or stop.error)
 
@@ -71,22 +66,16 @@ class Recorder:
         self.values, self._error = [], None
         self._facts.forget_inputs()
 
-    def release(self, needed: Container[Any]) -> None:
-        """A replay holds each register until the call ends. Where that takes much memory, no path is kept."""
-        self._arrays += [
-            at for at in range(self._scanned, len(self.values)) if type(self.values[at]) in _IN_MEMORY
-        ]
-        self._scanned = len(self.values)
-        unneeded = [at for at in self._arrays if given(at) not in needed]
-        if sum(self.values[at].nbytes for at in unneeded if at in self._computed) > MAX_HELD_BYTES:
-            self.give_up("a replay would hold on to too many large temporaries")
-        if self.obstacle and not self.is_behind:
-            self.python_effects += 1  # so that no read of them is met again
-            for at in unneeded:  # sizes may still be asked of it
-                array = self.values[at]
-                self.values[at] = Spec(array.shape, array.strides, array.dtype, array.device, None)
-                self._facts.assume(given(at), self.values[at])
-            self._arrays = [at for at in self._arrays if given(at) in needed]
+    def release(self, dead: Sequence[int]) -> None:
+        """Makes those registers hollow. It is an effect, so no read from before it is met again."""
+        is_done = self.is_behind
+        self.effect(pack, stored=())
+        if not is_done:
+            self.values[:] = hollowed(self.values, dead)
+            for register in dead:
+                self._facts.assume(given(register), self.values[register])
+            self._path[-1].released = dead
+            self._for_checks()
 
     def break_count(self) -> int:
         return len(self._path) - 1
@@ -112,10 +101,15 @@ class Recorder:
 
     def choose(self, decide: Callable[[], T]) -> T:
         """For a decision that depends on earlier calls."""
-        if self.is_behind:
+        if self.is_behind and self._choices:
             return self._choices.popleft()  # type: ignore[no-any-return]
-        self._path[-1].choices.append(choice := decide())
+        self._new_choices.append(choice := decide())
         return choice
+
+    def _file_choices(self) -> None:
+        """With the effect that follows them. A fast-forward that ends before it makes them anew."""
+        self._path[-1].choices += self._new_choices
+        self._new_choices = []
 
     def varies(self, label: Hashable, key: Hashable) -> bool:
         """Whether the place with this label has been seen to hold two values."""
@@ -241,6 +235,8 @@ class Recorder:
             register = self._register(
                 outcome, self._path[-1].effects, Effect(function, operands, 0, may_raise, stored)
             )
+            self.results.append(register)
+            self._file_choices()
         if may_raise:
             self._check_outcome(given(register))
         return given(register)
@@ -256,7 +252,8 @@ class Recorder:
             self.give_up("one of its kernels or library calls raises")
             raise
         stretch.effects.append(step)
-        self._computed.update(range(step.register, len(self.values)))
+        self.results += range(step.register + 1, len(self.values))
+        self._file_choices()
         return _tagged(step)
 
     def launched(self, flush: int, has_work: bool) -> dict[Hashable, Expr]:

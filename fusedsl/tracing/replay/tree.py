@@ -6,10 +6,12 @@ ways in which calls have gone on from there.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fusedsl.runtime.hollow import hollows_for
 from fusedsl.support.lazy import cached_property
+from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.support.walks import reachable
 from fusedsl.tracing.replay.steps import Effect, Guard, Launch, Miss, Read, Registers
 from fusedsl.tracing.replay.writing import StretchWriter, registers_in
@@ -26,6 +28,38 @@ class Stop(NamedTuple):
     error: Exception | None = None  # that the effect after the last register raised
 
 
+def _is_no_tuple(container: Any) -> bool:
+    return not isinstance(container, tuple)
+
+
+def inside_tuples(value: Any) -> list[Any]:
+    return leaves_of(value, _is_no_tuple)
+
+
+def hollowed(registers: Sequence[Any], dead: Sequence[int]) -> list[Any]:
+    """With hollow arrays in those registers, each of which has an array or a tuple with some of them."""
+    values = list(registers)
+    hollows = hollows_for(values[at] for at in dead if _is_no_tuple(values[at]) and values[at].size)
+    for at in dead:
+        values[at] = map_leaves(lambda leaf: hollows.get(id(leaf), leaf), values[at], _is_no_tuple)
+    return values
+
+
+class Handback:
+    """A replay that has left its frames, which would keep the arrays that its latest stretch releases."""
+
+    def __init__(self, stretch: Stretch, registers: Registers) -> None:
+        self.stretch, self.registers = stretch, tuple(hollowed(registers, stretch.released))
+
+
+def resumed(outcome: Any) -> Any:
+    """What a replay comes to in the end."""
+    while type(outcome) is Handback:
+        registers, outcome.registers = outcome.registers, ()
+        outcome = outcome.stretch.follow(registers)
+    return outcome
+
+
 class Stretch:
     def __init__(self, parent: Stretch | None, first_register: int) -> None:
         self.parent, self.first_register = parent, first_register
@@ -34,6 +68,7 @@ class Stretch:
         self.effects: list[Read | Effect | Launch] = []
         self.choices: list[Any] = []  # those made while it was recorded, which a new run must make again
         self.result: list[Any] = []  # the operand that is returned, if the call ends here
+        self.released: Sequence[int] = ()  # the registers that are made hollow at its end
         self.gain = 0  # of a first stretch: that of the run which made it, as `Effort` counts
         self.children: tuple[Stretch, ...] = ()  # the one that served last comes first
         self.run: Callable[[Registers], Any] = self._first_run
@@ -57,7 +92,7 @@ class Stretch:
         return path[::-1]
 
     def follow(self, registers: Registers) -> Any:
-        """Goes on with the child whose checks hold. The result is the call's, or a `Stop`."""
+        """Goes on with the child whose checks hold. The result is the call's, a `Stop` or a `Handback`."""
         children, first_miss = self.children, None
         for child in children:
             outcome = child.run(registers)
@@ -77,6 +112,9 @@ class Stretch:
         """A stretch that no later call comes to is never compiled."""
         self.run = StretchWriter(self).function()
         return self.run(registers)
+
+    def handback(self, registers: Registers) -> Handback:
+        return Handback(self, registers)
 
     def failed(self, registers: Registers, variables: dict[str, Any], error: Exception) -> Stop:
         return Stop(self, (*registers, *registers_in(variables, len(registers))), "an effect raised", error)

@@ -44,6 +44,8 @@ class StretchWriter:
         self._steps("given")
         if stretch.result:
             source.line(f"return {source.number(stretch.result[0])}")
+        elif stretch.released:
+            source.line(f"return {source.hold(stretch.handback)}(given + {tuple_of(self._made)})")
         else:
             me = source.hold(stretch)
             source.line(f"outcome = {me}.children[0].run(given := given + {tuple_of(self._made)})")
