@@ -89,8 +89,6 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         session.executor.effort.count_array_op(
             operation.name, elements, is_fused=not (cause or operation.library_results)
         )
-    if not cause:
-        session.note_recorded(operation)
     if session.tape:
         session.tape.checkpoint(site)
     elif reason := outside.why_plain_from_here():
@@ -176,8 +174,11 @@ def _recorded(
         session.may_fail = operation.may_fail = True
         made = args[:1] if function in MUTATORS else leaves_of(result)
         session.kept += [each._storage for each in made if is_library() and is_proxy(each)]
-        if outside.is_handled():
-            session.flush(at_once=True)
+    session.library_count += len(operation.library_results)
+    if may_fail() and outside.is_handled():
+        session.flush(at_once=True)
+    else:
+        session.limit_footprint(operation)
     if session.tape and session.write_count > writes and any(map(session.aliases, session.written)):
         session.flush()
     is_0d = type(result) is Proxy and not result.ndim and isinstance(likeness, np.ndarray | np.generic)

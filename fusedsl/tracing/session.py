@@ -333,8 +333,7 @@ class Session(Builder):
             self._claimed.add(storage.node)
         self.kept = []  # the piece computes them
 
-    def note_recorded(self, operation: Operation) -> None:
-        self.library_count += len(operation.library_results)
+    def limit_footprint(self, operation: Operation) -> None:
         if not (self.tape or self.executor.deferrer) and self._footprint.is_filled_by(operation, self.facts):
             self.seal_live()
 

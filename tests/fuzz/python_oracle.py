@@ -51,7 +51,7 @@ def history(source, changes, decorate):
                 result = function(*eval(PARAMETERS, names))
             except names["Refused"] as error:
                 result = error
-            except (IndexError, ZeroDivisionError) as error:
+            except (IndexError, ZeroDivisionError, np.linalg.LinAlgError) as error:
                 result = type(error).__name__
         states.append(snapshot((result, printed.getvalue(), *eval(STATE, names)), {}))
     return states

@@ -19,6 +19,7 @@ class Box:
     w: np.ndarray
     k: float = 2
     rate = 3
+    def __post_init__(self): self.v, self.m = np.ones(2), np.eye(4)
     @property
     def twice(self): return self.k * 2 % 7
     @twice.setter
@@ -56,6 +57,9 @@ def bump(amount=1):
     global G
     G = (G + amount) % 6
     return G
+
+untraced = functools.lru_cache(0)(lambda a: (a * 3) % 7)
+halves = functools.lru_cache(0)(lambda a: (a // 2, a))
 
 def scaled(a, by=2, *, plus=0): return (a * by + plus) % 11
 
@@ -106,12 +110,38 @@ FORMS = {
         a = A[np.array([0, 1, 2, I + 1])] ; k = items[I] ; np.add(A, 1, out=b)
     """,
 }
+# Seeds from this one on draw library calls, selections and untraced code too. V is an array of any length,
+# and M a square matrix. Lower seeds keep their programs, some of which once failed.
+FIRST_WIDE_SEED = 100_000
+WIDE_FORMS = {
+    "A": """
+        (M @ A) % 11 ; M[I % 4] ; M.sum(0) % 11 ; np.cumsum(A) % 11 ; np.resize(V, 4) ; halves(A)[I % 2]
+        np.bincount(V.astype(int) % 4, minlength=4) * 1.0 ; untraced(A) ; A[np.argsort(A, kind="stable")]
+    """,
+    "V": """
+        v ; v ; box.v ; A[A > N] ; A[A > N] ; a[a > b] ; a[a > b] * 2 ; (V + 1) % 11 ; V[::-1] ; V[1:] ; V[:I]
+        np.flatnonzero(A > N) * 1.0 ; np.unique(V) ; np.concatenate([V, A])[:9] ; M[A > N].sum(1) % 11
+        v[v > N] ; M[A > N][:, I % 4] ; np.sort(V) ; np.append(V, N)[-5:] ; np.repeat(A, I % 3)
+    """,
+    "M": """
+        box.m ; box.m ; np.eye(4) ; grid[:4] ; grid[k : k + 4] ; M.T ; (M @ M) % 5 ; np.outer(A, A) % 5
+        np.rint(np.linalg.inv(np.eye(4) + np.diag(A[1:] % 2, 1))) % 5 ; np.linalg.inv(np.diag(A % 2))
+        np.stack([A, A, A, A]) ; np.sort(M, 0) ; (M + A) % 5
+    """,
+    "N": "V.sum() % 11 ; np.trace(M) % 11 ; (A @ A) % 11",
+    "I": "len(V) % 5",
+    "S": """
+        v = V ; v = V ; v += 1 ; box.v = V ; box.v, TABLE["v"] = V, V ; LOG.append(V) ; own.append(A[::-1])
+        box.m = M ; box.m = M ; box.m[I % 4] = A ; a[A > N] = N ; b[a > 2] += a[a > 2] ; a, b = halves(A)
+        box.m = (M @ box.m) % 5 ; a = (M @ A) % 11 ; box.v = box.v[box.v > N] ; box.v = np.append(box.v, A)
+    """,
+}
 BLOCKS = [
     "if C:\n>S",
     "if C:\n>S\nelse:\n>S",
     "if C:\n    raise Refused(N)",
     "if C:\n    return A, N",
-    "try:\n>S\nexcept (IndexError, ZeroDivisionError, Refused):\n>S",
+    "try:\n>S\nexcept (IndexError, ZeroDivisionError, np.linalg.LinAlgError, Refused):\n>S",
     "try:\n>S\nfinally:\n    LOG.append(k)",
     "with noted() as k:\n>S",
     "for k in range(3):\n>S",
@@ -141,9 +171,18 @@ def _choices(text):
     return [each.strip() for line in text.strip().splitlines() for each in line.split(" ; ")]
 
 
+class _Drawing(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self._wide = WIDE_FORMS if seed >= FIRST_WIDE_SEED else {}
+
+    def forms(self, kind):
+        return _choices(FORMS.get(kind, "")) + _choices(self._wide.get(kind, ""))
+
+
 def _expanded(form, rng, depth):
     def hole(match):
-        forms = _choices(FORMS[match[0]])
+        forms = rng.forms(match[0])
         return _expanded(
             rng.choice(forms if depth > 0 else [f for f in forms if not _HOLE.search(f)] or ["n > 2"]),
             rng,
@@ -153,14 +192,14 @@ def _expanded(form, rng, depth):
     return _HOLE.sub(lambda match: f"({hole(match)})", form)
 
 
-_HOLE = re.compile(r"\b[ANIC]\b")
+_HOLE = re.compile(r"\b[AVMNIC]\b")
 
 
 def _block(rng, depth, most):
     lines = []
     for _ in range(rng.randint(1, most)):
         is_compound = depth > 0 and rng.random() < 0.4
-        form = _expanded(rng.choice(BLOCKS if is_compound else _choices(FORMS["S"])), rng, rng.randint(0, 2))
+        form = _expanded(rng.choice(BLOCKS if is_compound else rng.forms("S")), rng, rng.randint(0, 2))
         lines.append(
             re.sub(r"^>S$", lambda _: textwrap.indent(_block(rng, depth - 1, 2), "    "), form, flags=re.M)
         )
@@ -169,7 +208,7 @@ def _block(rng, depth, most):
 
 def program(seed):
     """The source of a function `f`, and a statement to run before each of its calls."""
-    rng = random.Random(seed)
-    statements, results = _block(rng, 2, 5), _expanded("a, b, m, k, A, N", rng, 1)
-    body = f"global G\na, b, m, k, own = x + 1, y, 1.0, n, [x]\n{statements}\nreturn {results}"
+    rng = _Drawing(seed)
+    statements, results = _block(rng, 2, 5), _expanded("a, b, m, k, v, A, N", rng, 1)
+    body = f"global G\na, b, m, k, v, own = x + 1, y, 1.0, n, x[1:], [x]\n{statements}\nreturn {results}"
     return f"def f({PARAMETERS}):\n{textwrap.indent(body, '    ')}\n", rng.choices(_choices(CHANGES), k=CALLS)

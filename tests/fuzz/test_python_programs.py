@@ -2,14 +2,16 @@
 
 import pytest
 from fuzz.python_oracle import check_program
+from fuzz.python_programs import FIRST_WIDE_SEED
 
 from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.replay.recorder import Recorder
 
+WIDE = range(FIRST_WIDE_SEED, FIRST_WIDE_SEED + 100)
 FOUND = [260, 295, 308, 374, 429, 563, 621, 631, 20617]
 
 
-@pytest.mark.parametrize("seeds", [range(100), range(100, 200), FOUND], ids=["first", "second", "found"])
+@pytest.mark.parametrize("seeds", [range(100), WIDE, FOUND], ids=["first", "wide", "found"])
 def test_all_that_can_be_reached_is_as_without_the_decorator(seeds):
     for seed in seeds:
         check_program(seed)

@@ -117,14 +117,16 @@ class Outside:
         event: Break | None = None,
         *,
         is_isolated: bool = False,
+        is_pure: bool = False,
         is_last: bool = False,
     ) -> None:
         """Makes these values, and all that the outside could see, real.
 
-        What follows `is_isolated` if it touches no array but those among the values.
+        What follows `is_isolated` if it touches no array but those among the values. If it `is_pure`, it
+        sees nothing else at all, so the stores go on waiting. One of them may be waiting for its result.
         """
         session = self.session
-        reached = list(self.recipes.reached([*values, *self.journal.values()]))
+        reached = list(self.recipes.reached(values if is_pure else [*values, *self.journal.values()]))
         if opaque := next((each for each in reached if not is_proxy(each)), None):
             return self.detach(
                 f"it lets a {type(opaque).__name__} of its own out", values, may_restart=not is_last
@@ -141,7 +143,7 @@ class Outside:
             session.flush()
         else:
             session.slots.export_guards(session.arrays)
-        if not is_last or self.executor.keeps_effects:
+        if not is_pure and (not is_last or self.executor.keeps_effects):
             self._carry_out_stores(lambda value: self.recipes.operand(value, Form.RESULT))
         return None
 
@@ -227,7 +229,7 @@ class Outside:
 
     def call_library(self, function: Any, args: Any, kwargs: Any, event: Break, *, is_pure: bool) -> Any:
         """One of NumPy's functions, for which there is no rule."""
-        self.settle([*args, *kwargs.values()], event)
+        self.settle([*args, *kwargs.values()], event, is_pure=is_pure)
         self.session.tape.release_objects([*args, *kwargs.values()])
         wrap: Any = None
         if deferrer := self.executor.deferrer:

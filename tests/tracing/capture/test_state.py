@@ -730,3 +730,31 @@ def test_a_captured_variable_stays_one_when_tracing_ends_on_a_new_branch():
     f(abs(X)), f(abs(X))
     seen, latest = f(-abs(X))
     assert (seen, latest()) == ([7, 10], -1)
+
+
+def test_selections_can_be_stored(device):
+    def cull(state, log, limit):
+        alive = state.age < limit
+        state.age, state.speed = state.age[alive] + 1, state.speed[alive]
+        log.append(state.speed[state.speed > 0] * 2)
+
+    f, runs = fuse(cull), []
+    for function, where in ((f, device), (cull, "cpu")):
+        state, log = types.SimpleNamespace(age=placed(np.arange(6.0), where), speed=placed(X, where)), []
+        with warnings.catch_warnings(action="ignore", category=fusedsl.FusionWarning):
+            for _ in range(3):
+                function(state, log, 5.0)
+        runs.append(fetched((vars(state), log)))
+    assert_same(*runs, on_host=device == "cpu")
+
+
+def test_a_call_that_may_fail_can_follow_a_store_of_a_product():
+    def update(state, *_):
+        state.p = state.f @ state.p
+        gain = np.linalg.inv(state.h @ state.h.T)
+        state.p = np.eye(6) @ state.p
+        return gain
+
+    states = [types.SimpleNamespace(p=np.eye(6), f=np.eye(6) + 0.1, h=np.eye(3, 6)) for _ in range(2)]
+    assert_same(fuse(update)(states[0], X, 0), update(states[1], X, 0))
+    assert_same(*map(vars, states))
