@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from fusedsl.errors import FusionError
 from fusedsl.runtime.cpu import compiler, launch, limits
 from fusedsl.runtime.launching import Allocation, CompileCounts, Launch
 from fusedsl.schedule.cpu import choose
+from fusedsl.schedule.cpu.costs import profile
 from fusedsl.schedule.cpu.program import Binding, Program, bind_sizes
 from fusedsl.schedule.cpu.schedules import CpuSchedule
 from fusedsl.schedule.cpu.target import CpuTarget
@@ -23,6 +25,7 @@ from fusedsl.schedule.loops.nest import Nest
 from fusedsl.support.lazy import cached_property
 
 Array = np.ndarray[Any, Any]
+MAX_BRIEF_WORK = 8000  # points times instructions, in a kernel that takes about as long as its launch
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,10 @@ class CpuBackend:
         program, phases, sizes, scratch = self._bind(nest, schedule)
         given, scalars = len(nest.body.buffers) - len(results), nest.body.scalars
         make_ir = functools.partial(_print, program)
-        return launch.bind(program.key, make_ir, phases, sizes, scratch, given, scalars, results, counts)
+        is_brief = math.prod(nest.geometry.extents) * profile(nest.body).instructions <= MAX_BRIEF_WORK
+        return launch.bind(
+            program.key, make_ir, phases, sizes, scratch, given, scalars, results, counts, is_brief=is_brief
+        )
 
     def empty(self, allocation: Allocation) -> Any:
         return launch.allocator(allocation)()[0]

@@ -46,6 +46,10 @@ def compiled(key: str, build: Callable[[], bytes], load: Callable[[bytes], T], c
         return kernel
 
 
+def is_loaded(key: str) -> bool:
+    return key in _loaded
+
+
 def clear() -> None:
     """Forget the kernels in memory, as a new process would."""
     with _miss_lock:

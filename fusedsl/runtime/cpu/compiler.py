@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import llvmlite.binding as llvm
 
 from fusedsl.runtime.cpu.linker import CompactLibrary, PortableLibrary
-from fusedsl.runtime.kernel_cache import compiled
+from fusedsl.runtime.kernel_cache import compiled, is_loaded
 from fusedsl.runtime.launching import CompileCounts
 from fusedsl.schedule.cpu.target import CpuTarget
 from fusedsl.support.locks import fork_safe_lock
@@ -77,6 +77,10 @@ def cached(key: str, build: Callable[[], bytes], loader: Callable[[bytes], T], c
         return compiled(f"{_toolchain()}\n{key}", build, loader, counts)
 
 
+def is_at_hand(key: str) -> bool:
+    return is_loaded(f"{_toolchain()}\n{key}")
+
+
 @cache
 def _toolchain() -> str:
     return f"LLVM {llvm.llvm_version_info}, {sys.implementation.cache_tag}, {host_target()}"
@@ -90,22 +94,30 @@ def _parsed(text: str, target: CpuTarget, optimise: bool) -> Iterator[tuple[Any,
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        if optimise:
-            _run_passes(module, machine)
+        _run_passes(module, machine, optimise)
         yield machine, module
 
 
-def _run_passes(module: Any, machine: Any) -> None:
+def _run_passes(module: Any, machine: Any, optimise: bool) -> None:
     # Kernels arrive vectorised and unrolled as their schedule says.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = tuning.loop_interleaving = False
     with llvm.create_pass_builder(machine, tuning) as builder:
-        passes = builder.getModulePassManager()
+        passes = builder.getModulePassManager() if optimise else _draft_passes()
         passes.run(module, builder)
         # Its own close() frees nothing, which would leak 70 KB for each kernel.
         llvm.NewPassManager._dispose(passes)
         passes.detach()
+
+
+def _draft_passes() -> Any:
+    """They save the rest of the compiler about as much time as they take."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def _has_small_code_model(target: CpuTarget) -> bool:

@@ -16,6 +16,9 @@ from fusedsl.support.rounding import round_up
 # A function's name, its task count, and whether threads may share the tasks.
 Phase = tuple[str, int, bool]
 
+# A function with fewer has no drafts, so that its kernels also serve larger arrays.
+MANY_KERNELS = 6
+
 _SCALAR_KINDS = {"bool": ScalarKind.BOOL} | dict.fromkeys(INTEGERS, ScalarKind.INTEGER)
 
 
@@ -29,6 +32,8 @@ def bind(
     scalar_dtypes: Sequence[str],
     results: Sequence[Allocation],
     counts: CompileCounts,
+    *,
+    is_brief: bool = False,
 ) -> Launch:
     """A launch that takes `given` ndarrays, whose types it does not check, and then the scalars.
 
@@ -36,10 +41,18 @@ def bind(
     `void name(i64* frame, i64 first_task, i64 end_task, i8* scratch, i8* private)`. The frame's
     8-byte slots hold the buffers' addresses (given, then results), the scalars (as i64 or double)
     and `sizes`. `scratch_bytes` are those shared within a call and those private to each thread.
+
+    A launch that `is_brief` may get a *draft*: code that is compiled in a quarter of the time.
     """
     limits.thread_count()  # A bad setting is reported whatever the size of the first call.
+    is_draft = (
+        is_brief and counts.compiles + counts.disk_hits >= MANY_KERNELS and not compiler.is_at_hand(key)
+    )
     code = compiler.cached(
-        key, lambda: compiler.compile_ir(make_ir(), compiler.host_target()), compiler.load, counts
+        key + "\ndraft" * is_draft,
+        lambda: compiler.compile_ir(make_ir(), compiler.host_target(), optimise=not is_draft),
+        compiler.load,
+        counts,
     )
     shared, private = (round_up(size, SCRATCH_ALIGNMENT) for size in scratch_bytes)
     parallel_tasks = max([1, *(tasks for _, tasks, parallel in phases if parallel)])
