@@ -39,7 +39,7 @@ from fusedsl.tracing.bytecode.rewriter import IS_KNOWN_VERSION
 from fusedsl.tracing.capture.body import RunPlain, body_of, joined, run_body
 from fusedsl.tracing.effort import SEARCH_COST, Effort
 from fusedsl.tracing.gradients.autograd import Recorded
-from fusedsl.tracing.replay.steps import Miss
+from fusedsl.tracing.replay.steps import MISS, Miss
 from fusedsl.tracing.replay.tree import Handback, Stop, resumed
 from fusedsl.tracing.session import Break, Surroundings, untraced
 
@@ -47,7 +47,7 @@ _log = logging.getLogger("fusedsl")
 _warned_about: set[str] = set()
 
 ALLOWANCE = 150_000_000  # for a function's misses, as `Tree` counts them
-_NO_TRACE, _UNFINISHED = Miss(""), frozenset([Miss, Stop, Handback, RunPlain, Recorded])
+_UNFINISHED = frozenset([Miss, Stop, Handback, RunPlain, Recorded])
 _NOT_FUNCTIONS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # Gives the executor to start again with, once this one has met an array that it cannot serve.
@@ -74,11 +74,11 @@ class Driver:
             return self.function(*args, **kwargs)
         caches.calls += 1
         tree.runs += 1
-        outcome = children[0].run(registers) if (children := tree.root.children) else _NO_TRACE
+        outcome = children[0].run(registers) if (children := tree.root.children) else MISS
         return self._concluded(tree, outcome, args, kwargs) if type(outcome) in _UNFINISHED else outcome
 
     def _concluded(self, tree: Tree, outcome: Any, args: Any, kwargs: Any) -> Any:
-        if type(outcome) is Miss:  # of the trace that served last
+        if outcome is MISS:  # of the trace that served last
             outcome = tree.root.follow((*args, *kwargs.values()))
         if type(outcome := resumed(outcome)) is Stop:
             outcome = self.miss(tree, outcome, args, kwargs)

@@ -15,12 +15,12 @@ from fusedsl.graph.symbolic import Expr, Shape, call, given, item
 from fusedsl.graph.views import Coordinate, IndexMap, Order, along, order_of
 
 
-@written_as("{}.shape")
+@written_as("{}.shape".format)
 def shape(array: Any) -> Any:
     return array.shape
 
 
-@written_as("{}.strides")
+@written_as("{}.strides".format)
 def strides(array: Any) -> Any:
     return array.strides
 

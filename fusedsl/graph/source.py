@@ -14,12 +14,13 @@ F = TypeVar("F")
 # A call would cost more than the operation.
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SIGNS |= {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
-_WRITTEN_OUT = {id(getattr(operator, name)): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
-_WRITTEN_OUT |= {id(operator.getitem): "{}[{}]", id(bool): "not not {}"}
+_FORMS = {getattr(operator, name): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
+_FORMS |= {operator.getitem: "{}[{}]", bool: "not not {}"}
+_WRITTEN_OUT: dict[int, Callable[..., str | None]] = {id(each): form.format for each, form in _FORMS.items()}
 
 
-def written_as(form: str) -> Callable[[F], F]:
-    """Generated code has this in place of a call of the function."""
+def written_as(form: Callable[..., str | None]) -> Callable[[F], F]:
+    """Generated code has `form(*operands)`, unless that is None, in place of a call of the function."""
 
     def register(function: F) -> F:
         _WRITTEN_OUT[id(function)] = form
@@ -91,8 +92,8 @@ class Source:
     def call(self, function: Any, operands: Iterable[Any]) -> str:
         """Code for its result."""
         names = [*map(self.number, operands)]
-        if form := _WRITTEN_OUT.get(id(function)):
-            return form.format(*names)
+        if (form := _WRITTEN_OUT.get(id(function))) and (text := form(*names)):
+            return text
         return tuple_of(names) if function is pack else f"{self.hold(function)}({', '.join(names)})"
 
     def numbers(self, numbers: Iterable[Any]) -> str:

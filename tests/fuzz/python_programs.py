@@ -117,6 +117,7 @@ WIDE_FORMS = {
     "A": """
         (M @ A) % 11 ; M[I % 4] ; M.sum(0) % 11 ; np.cumsum(A) % 11 ; np.resize(V, 4) ; halves(A)[I % 2]
         np.bincount(V.astype(int) % 4, minlength=4) * 1.0 ; untraced(A) ; A[np.argsort(A, kind="stable")]
+        sum(QUEUE, A) % 11 ; next(iter(QUEUE), x) ; sum((each * box(A) for each in QUEUE), y) % 11
     """,
     "V": """
         v ; v ; box.v ; A[A > N] ; A[A > N] ; a[a > b] ; a[a > b] * 2 ; (V + 1) % 11 ; V[::-1] ; V[1:] ; V[:I]
@@ -128,12 +129,13 @@ WIDE_FORMS = {
         np.rint(np.linalg.inv(np.eye(4) + np.diag(A[1:] % 2, 1))) % 5 ; np.linalg.inv(np.diag(A % 2))
         np.stack([A, A, A, A]) ; np.sort(M, 0) ; (M + A) % 5
     """,
-    "N": "V.sum() % 11 ; np.trace(M) % 11 ; (A @ A) % 11",
+    "N": "V.sum() % 11 ; np.trace(M) % 11 ; (A @ A) % 11 ; np.sum(QUEUE) % 11",
     "I": "len(V) % 5",
     "S": """
         v = V ; v = V ; v += 1 ; box.v = V ; box.v, TABLE["v"] = V, V ; LOG.append(V) ; own.append(A[::-1])
         box.m = M ; box.m = M ; box.m[I % 4] = A ; a[A > N] = N ; b[a > 2] += a[a > 2] ; a, b = halves(A)
         box.m = (M @ box.m) % 5 ; a = (M @ A) % 11 ; box.v = box.v[box.v > N] ; box.v = np.append(box.v, A)
+        QUEUE.extend([A, A]) ; own += [untraced(each) for each in QUEUE]
     """,
 }
 BLOCKS = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import operator
@@ -20,9 +21,11 @@ from fusedsl.tracing.capture.iterators import (
     Keys,
     Pooled,
     Pulled,
+    Queued,
     Remembering,
     Reversed,
     View,
+    is_window_of_arrays,
 )
 from fusedsl.tracing.capture.recipes import Remade
 from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin, is_fixed
@@ -37,7 +40,7 @@ def _view(method: Any, gate: Gate, mapping: Any, /) -> Any:
 
 def remaining(iterator: Any) -> tuple[Any, Any] | None:
     """How many items are to come, and from which sequence. None if that cannot be told."""
-    if type(iterator) in (Indexed, Keys):
+    if type(iterator) in (Indexed, Keys, Queued):
         return iterator.remaining(), iterator.source
     if type(iterator) not in (zip, enumerate, map):
         return None
@@ -78,6 +81,8 @@ def iterator(gate: Gate, items: Any, /, *sentinel: Any) -> Any:
         return Pulled(gate, made) if gate.is_shut(made) or overrides(type(made), "__next__") else made
     if issubclass(kind, (*SEQUENCES, *SETS, dict)):
         return _of_container(gate, items)
+    if is_window_of_arrays(gate, items):
+        return Queued(gate, items)
     if (
         gate.member(kind, "__iter__") is MISSING
         and overrides(kind, "__getitem__")
@@ -172,6 +177,10 @@ def is_long(gate: Gate, items: Any, most: int = MAX_ITEMS) -> bool:
         return gate.recorder.choose(lambda: bool(items.ndim) and peek(items.shape[0]) > most)
     if gate.is_shut(items) and is_builtin(type(items)) and hasattr(type(items), "__next__"):
         return True
+    if type(items) is collections.deque:  # whose length, or numbers, would change from call to call
+        return not (
+            gate.session.tape or is_window_of_arrays(gate, items) or gate.session.default_device != "cpu"
+        )
     if type(peek(items)) is range:
         return gate.recorder.choose(lambda: len(peek(items)) > most)
     return gate.is_longer(items, most)

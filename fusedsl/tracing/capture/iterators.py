@@ -16,7 +16,7 @@ from fusedsl.tracing.capture import polyfills
 from fusedsl.tracing.capture.attributes import overrides
 from fusedsl.tracing.capture.gate import SEQUENCES, SETS, Gate
 from fusedsl.tracing.capture.recipes import Remade, compiled_base
-from fusedsl.tracing.capture.values import is_builtin
+from fusedsl.tracing.capture.values import MAX_ITEMS, is_builtin
 from fusedsl.tracing.numbers import SymbolicNumber, force, peek, symbolic
 
 
@@ -71,6 +71,46 @@ class Indexed(Pulled):
 
     def recipe(self) -> tuple[Any, ...]:
         return _resumed, self.source, self.position
+
+
+class Queued(Indexed):
+    """Goes through a deque. Once that may have changed, a real iterator takes over, for it alone can tell."""
+
+    _successor: Pulled | None = None
+
+    def __init__(self, gate: Gate, queue: Any) -> None:
+        super().__init__(gate, queue)
+        self._real = gate.objects.admit(gate.recorder.build(iter, gate.operand(queue)), "an iterator")
+        self._effects = gate.recorder.python_effects
+
+    def advance(self) -> Any:
+        gate = self._gate
+        if not self._successor and (entry := gate.objects.find(self.source)):
+            gate.journal.before_reading_all(entry)
+            if gate.recorder.python_effects != self._effects:
+                maker, *args = self.recipe()
+                self._successor = Pulled(gate, gate.call_externally(maker, args, {}, only_holds=True))
+        return self._successor.advance() if self._successor else super().advance()
+
+    def recipe(self) -> tuple[Any, ...]:
+        if self._successor:
+            return self._successor.recipe()
+        return (itertools.islice, self._real, self.position, None) if self.source != () else super().recipe()
+
+
+def is_window_of_arrays(gate: Gate, value: Any) -> bool:
+    """Whether it is a short deque of arrays that is full, so that later calls will find it as long."""
+    if type(value) is not collections.deque or not (entry := gate.objects.find(value)):
+        return False
+    gate.journal.before_reading_all(entry)
+    is_full = gate.recorder.read(_is_full_of_arrays, entry.operand)
+    return bool(gate.recorder.guard_value(is_full, f"{entry.label} has filled up, or is no longer full"))
+
+
+def _is_full_of_arrays(queue: collections.deque[Any]) -> bool:
+    return (
+        0 < len(queue) <= MAX_ITEMS and len(queue) == queue.maxlen and hasattr(type(queue[0]), "__dlpack__")
+    )
 
 
 class Keys(Indexed):

@@ -6,8 +6,9 @@ All others are the body's *own*: it made them, so they are the same in every cal
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedsl.graph.dtypes import is_fusable
+from fusedsl.graph.source import written_as
 from fusedsl.graph.symbolic import Expr, call
 from fusedsl.runtime.arrays import ARRAY_TYPES, Spec, can_be_input
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
@@ -63,6 +65,11 @@ def can_be_symbolic(value: Any) -> bool:
     return type(value) in (int, float, complex)
 
 
+def _compared_in_pairs(names: Sequence[str]) -> str:
+    return " and ".join(f"{a} is not {b}" for a, b in itertools.combinations(names, 2))
+
+
+@written_as(lambda *names: _compared_in_pairs(names) if len(names) <= 5 else None)
 def _are_distinct(*objects: Any) -> bool:
     return len(set(map(id, objects))) == len(objects)
 

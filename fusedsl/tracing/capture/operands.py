@@ -11,6 +11,7 @@ from fusedsl.support.trees import map_leaves
 from fusedsl.support.words import BINARY_OPERATORS, COMPARISONS, words
 from fusedsl.tracing.bytecode.operations import class_attribute
 from fusedsl.tracing.capture.gate import SEQUENCES, Gate
+from fusedsl.tracing.capture.iterators import Queued, is_window_of_arrays
 from fusedsl.tracing.capture.recipes import compiled_base
 from fusedsl.tracing.capture.values import MAX_ITEMS, is_fixed, is_stand_in
 from fusedsl.tracing.numbers import compute, is_number, peek
@@ -70,6 +71,8 @@ def as_operand(gate: Gate, value: Any, dtype: Any = None) -> Any:
     kind, session, choose = type(value), gate.session, gate.recorder.choose
     if kind is slice:
         return map_leaves(lambda bound: plain_number(gate, bound), value)
+    if is_window_of_arrays(gate, value):
+        return [as_operand(gate, item, dtype) for item in Queued(gate, value)]
     if kind not in SEQUENCES:
         number = plain_number(gate, value)
         return value if number is value else compute(np.asarray(peek(number)).dtype.type, number)

@@ -71,6 +71,8 @@ class Raised(NamedTuple):
     error: Exception
 
 
-class Miss(NamedTuple):
-    why: Explanation
-    registers: Registers = ()  # those that the stretch had read by then
+class Miss:
+    """The outcome of a stretch whose checks fail. A branch that alternates meets many, so it says no more."""
+
+
+MISS = Miss()

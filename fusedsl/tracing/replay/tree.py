@@ -13,8 +13,8 @@ from fusedsl.runtime.hollow import hollows_for
 from fusedsl.support.lazy import cached_property
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.support.walks import reachable
-from fusedsl.tracing.replay.steps import Effect, Guard, Launch, Miss, Read, Registers
-from fusedsl.tracing.replay.writing import StretchWriter, registers_in
+from fusedsl.tracing.replay.steps import MISS, Effect, Explanation, Guard, Launch, Read, Registers
+from fusedsl.tracing.replay.writing import ExplanationWriter, StretchWriter, registers_in
 
 MAX_CHILDREN = 64
 
@@ -91,18 +91,21 @@ class Stretch:
             stretch = stretch.parent
         return path[::-1]
 
-    def follow(self, registers: Registers) -> Any:
+    def follow(self, registers: Registers, tried: Stretch | None = None) -> Any:
         """Goes on with the child whose checks hold. The result is the call's, a `Stop` or a `Handback`."""
-        children, first_miss = self.children, None
+        children = self.children
         for child in children:
-            outcome = child.run(registers)
-            if type(outcome) is not Miss:
-                if first_miss and self.children is children:
-                    self.children = (child, *(each for each in children if each is not child))
+            if child is not tried and (outcome := child.run(registers)) is not MISS:
+                if child is not children[0] and self.children is children:
+                    at = children.index(child)
+                    self.children = (child, *children[:at], *children[at + 1 :])
                 return outcome
-            first_miss = first_miss or outcome
-        why, read = first_miss or ("it was the first call", ())
+        why, read = children[0].failed_check(registers) if children else ("it was the first call", ())
         return Stop(self, registers, why if isinstance(why, str) else why((*registers, *read)))
+
+    @cached_property
+    def failed_check(self) -> Callable[[Registers], tuple[Explanation, Registers]]:
+        return ExplanationWriter(self).function()
 
     @cached_property
     def largest_array(self) -> Callable[[Registers], int | None]:

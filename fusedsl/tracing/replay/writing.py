@@ -17,7 +17,7 @@ from fusedsl.graph.symbolic import Expr, given
 from fusedsl.runtime.arrays import is_writeable, layout_of
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.streams import chosen
-from fusedsl.tracing.replay.steps import Effect, Explanation, Guard, Launch, Miss, Read, Registers
+from fusedsl.tracing.replay.steps import MISS, Effect, Explanation, Guard, Launch, Read, Registers
 
 _MAX_UNPACKED = 8
 # Whatever reads a DeviceArray sends for its kernels, so to store one is safe. To store a tensor is not.
@@ -48,8 +48,8 @@ class StretchWriter:
             source.line(f"return {source.hold(stretch.handback)}(given + {tuple_of(self._made)})")
         else:
             me = source.hold(stretch)
-            source.line(f"outcome = {me}.children[0].run(given := given + {tuple_of(self._made)})")
-            source.line(f"return {me}.follow(given) if type(outcome) is {source.hold(Miss)} else outcome")
+            source.line(f"outcome = (child := {me}.children[0]).run(given := given + {tuple_of(self._made)})")
+            source.line(f"return {me}.follow(given, child) if outcome is {source.hold(MISS)} else outcome")
         return source.build()
 
     def size_function(self) -> Callable[[Registers], int | None]:
@@ -77,7 +77,7 @@ class StretchWriter:
                 self._source.bind(given(at), f"v{at}")
             self._source.line(f"{tuple_of(f'v{at}' for at in range(count))} = given")
 
-    def _steps(self, registers: str) -> None:
+    def _checks(self) -> None:
         stretch, source = self._stretch, self._source
         launch = next((step for step in stretch.effects if type(step) is Launch), None)
         # What a read raises, the body must meet in its own frames, where its handlers are.
@@ -88,6 +88,10 @@ class StretchWriter:
                 source.line(f"inputs = {tuple_of(map(source.number, launch.operands))}")
                 self._lookup(launch)
         source.line(f"except Exception: return {self._miss('something that it read is gone')}")
+
+    def _steps(self, registers: str) -> None:
+        stretch, source = self._stretch, self._source
+        self._checks()
         with source.block("try:"):
             for step in stretch.effects:
                 if isinstance(step, Launch):
@@ -117,10 +121,7 @@ class StretchWriter:
         return name
 
     def _miss(self, why: Explanation) -> str:
-        if isinstance(why, str):
-            return self._source.hold(Miss(why))
-        read = f"{self._source.hold(registers_in)}(locals(), {self._stretch.first_register})"
-        return f"{self._source.hold(Miss)}({self._source.hold(why)}, {read})"
+        return self._source.hold(MISS)
 
     def _guard(self, guard: Guard) -> None:
         self._source.line(f"if not {self._test(guard)}: return {self._miss(guard.why)}")
@@ -147,6 +148,20 @@ class StretchWriter:
         else:
             text = source.call(step.function, operands)
         source.line(f"{self._register()} = {text}")
+
+
+class ExplanationWriter(StretchWriter):
+    """Writes the checks alone. The function gives the one that fails, and the registers read before it."""
+
+    def function(self) -> Callable[[Registers], Any]:
+        self._unpack()
+        self._checks()
+        self._source.line(f"return {self._miss('something that it read keeps changing')}")
+        return self._source.build()
+
+    def _miss(self, why: Explanation) -> str:
+        hold = self._source.hold
+        return f"{hold(why)}, {hold(registers_in)}(locals(), {self._stretch.first_register})"
 
 
 class TurnsWriter(StretchWriter):

@@ -758,3 +758,46 @@ def test_a_call_that_may_fail_can_follow_a_store_of_a_product():
     states = [types.SimpleNamespace(p=np.eye(6), f=np.eye(6) + 0.1, h=np.eye(3, 6)) for _ in range(2)]
     assert_same(fuse(update)(states[0], X, 0), update(states[1], X, 0))
     assert_same(*map(vars, states))
+
+
+def averages(frames, x):
+    frames.append(x * 2)
+    return sum(frames) / len(frames), np.mean(frames, axis=0), np.stack(frames).max(0)
+
+
+def grows_meanwhile(frames, x):
+    for at, frame in enumerate(frames):
+        if at == 1:
+            frames.append(frame + x)
+
+
+def prints_meanwhile(frames, x):
+    for frame in frames:
+        print(end="")
+        x = x + frame
+    return x
+
+
+def hands_on_its_iterator(frames, x):
+    frames.append(x + frames[0])
+    return x + next(rest := iter(frames)), list(collections.deque(rest)), next(rest, None)
+
+
+@pytest.mark.parametrize("body", [averages, grows_meanwhile, prints_meanwhile, hands_on_its_iterator])
+def test_a_deque_of_arrays(body):
+    f, runs = fuse(body), []
+    for function in (f, body):
+        frames, results = collections.deque([X, X * 3], maxlen=3), []
+        for turn in range(6):
+            try:
+                results.append(function(frames, X + turn))
+            except RuntimeError as error:
+                results.append(str(error))
+        runs.append((results, list(frames)))
+    assert_same(*runs)
+
+
+def test_what_is_made_of_a_full_deque_fuses():
+    frames = collections.deque([X] * 3, maxlen=3)
+    plan = fuse(lambda frames: (sum(frames) - np.mean(frames, axis=0)) * 2).plan(frames)
+    assert len(plan.segments) == 1 and not plan.fallbacks
