@@ -43,7 +43,12 @@ from fusedsl.tracing.session import NotFusable
 
 def _stored(value: Any, dtype: DType) -> Term:
     """A value that is assigned through a mask or an index array."""
-    return read(creation.array(value, dtype)) if type(value) in (list, tuple) else term_of(value, dtype)
+    if type(value) not in (list, tuple):
+        return term_of(value, dtype)
+    try:
+        return read(creation.array(value, dtype))
+    except OverflowError:
+        raise NotFusable("NumPy stores the items before the one that does not fit") from None
 
 
 def _stored_by_slice(value: Any, dtype: DType) -> Term:
