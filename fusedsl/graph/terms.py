@@ -11,8 +11,10 @@ import numpy as np
 
 from fusedsl.graph.builder import Builder
 from fusedsl.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_half, part_of
+from fusedsl.graph.facts import Facts
 from fusedsl.graph.node import Meaning, Node
 from fusedsl.graph.primitives import COMPARISONS
+from fusedsl.graph.source import written_as
 from fusedsl.graph.symbolic import Expr, Shape, Size, call
 
 
@@ -22,6 +24,33 @@ def _convert(kind: Any, number: Any, part: int | None) -> Any:
     if part is not None:
         typed = typed.imag if part else typed.real
     return float(typed) if is_half(typed.dtype) else typed
+
+
+@written_as("{1} < {0} < {2}".format)
+def lies_between(number: Any, low: int, high: int) -> bool:
+    return bool(low < number < high)
+
+
+def _guard_conversion(facts: Facts, number: Expr, dtype: DType) -> None:
+    """A call in which it raises must take another way, to meet the error at its own line."""
+    kind = type(facts.peek(number))
+    if dtype.kind in "iu" and kind in (int, float):
+        low, high = int(np.iinfo(dtype).min) - 1, int(np.iinfo(dtype).max) + 1
+    elif kind is int:
+        low, high = -(2**63), 2**63
+    else:
+        return
+    if not facts.holds(lies_between, number, low, high):
+        facts.force(call(_error_of, dtype.type, number))
+
+
+def _error_of(kind: Any, number: Any) -> type | None:
+    try:
+        with np.errstate(all="ignore"):
+            kind(number)
+    except (OverflowError, ValueError, TypeError) as error:
+        return type(error)
+    return None
 
 
 @functools.cache
@@ -50,6 +79,8 @@ class Term:
         """A constant, or a parameter if the number is symbolic."""
         expr, real, names = builder.unwrap(number), part_of(dtype), builder.graph.names
         parts = []
+        if type(expr) is Expr:
+            _guard_conversion(builder.facts, expr, dtype)
         for part in (0, 1) if dtype.kind == "c" else (None,):
             value = _convert(dtype.type, builder.facts.peek(expr), part)
             if type(expr) is Expr:

@@ -131,9 +131,6 @@ def _recorded(
     """An op that fails for some data comes after all effects before it, and runs at once inside a `try`."""
     outside, writes = session.outside, session.write_count
     likeness = rehearse(function, args, kwargs) if rule_for(function) else None
-    lazy_rule = selections.lazy_rule(function, args, kwargs)
-    if lazy_rule is None:
-        selections.resolve(operands)
     may_wait = True  # whether the op could yet be recorded anew, after the effects so far
 
     def is_library() -> bool:
@@ -150,6 +147,10 @@ def _recorded(
         may_wait &= function not in MUTATORS and "out" not in kwargs
 
     while True:
+        if (
+            lazy_rule := selections.lazy_rule(function, args, kwargs)
+        ) is None:  # a store may end its laziness
+            selections.resolve(operands)
         if session.has_pending_effects:
             session.catch_up(
                 each._storage

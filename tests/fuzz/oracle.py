@@ -98,12 +98,12 @@ def _all_values(case, call, device):
 
 
 def _require_error_if_used(case, call, device, statement, error):
-    """An unused result may be dropped with its error, if that is a library's or a number's."""
+    """An unused result may be dropped with its error, if that is a library's."""
     so_far = case.statements[: case.statements.index(statement) + 1]
     try:
         _all_values(case._replace(statements=so_far), call, device)
     except type(error):
-        if isinstance(error, OverflowError) or "op_range" in dict(case.options):
+        if "op_range" in dict(case.options):
             return
     raise AssertionError(f"only NumPy raises at {statement.line}") from error
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fusedsl.graph.terms import lies_between
 from fusedsl.support.trees import map_leaves
 from fusedsl.tracing.bytecode import operations as ops
 from fusedsl.tracing.bytecode.outlining import AGAIN, Loop
@@ -71,7 +72,9 @@ def _should_roll(gate: Gate, iterator: Any, is_first: bool, loop: Loop) -> bool:
     def decide() -> Any:
         if count is None:
             guards = itertools.islice(session.facts.guards, start.guards, None)
-            is_steered = any(session.slots.varies(guard, session.arrays) for guard in guards)
+            is_steered = any(
+                session.slots.varies(x, session.arrays) for x in guards if x.op is not lies_between
+            )
             return has_breaks or is_large or is_steered or start.turns >= MAX_UNROLLED
         if not is_proxy(items) and type(peek(items)) is not range:  # such as layers, each of its own shape
             return bool(peek(count) > MAX_ITEMS)

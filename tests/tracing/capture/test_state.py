@@ -801,3 +801,11 @@ def test_what_is_made_of_a_full_deque_fuses():
     frames = collections.deque([X] * 3, maxlen=3)
     plan = fuse(lambda frames: (sum(frames) - np.mean(frames, axis=0)) * 2).plan(frames)
     assert len(plan.segments) == 1 and not plan.fallbacks
+
+
+def test_a_stored_selection_can_go_to_an_op_that_may_fail():
+    def body(state, x):
+        state["kept"] = x[x > 0]
+        return state["kept"].max()
+
+    check(body, {}, X)
