@@ -69,6 +69,11 @@ def is_traceable(array: Any) -> bool:
     return type(array) in ARRAY_TYPES and _is_addressable(array.dtype, array.strides)
 
 
+def is_bare_host_value(value: Any) -> bool:
+    """Whether its elements are all there is to it. On a device, a masked array would lose its mask."""
+    return type(value) is np.ndarray or isinstance(value, np.generic)
+
+
 def needs_staging(array: Any) -> bool:
     """Whether it is a byte-swapped or packed array of numbers, of which kernels take a clean copy."""
     return type(array) is np.ndarray and _host_layout(array.dtype, array.strides)[-1]

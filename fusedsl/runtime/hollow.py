@@ -1,4 +1,4 @@
-"""*Hollow* arrays, which stand for dead ones: they have the same layouts and overlaps, and take no memory."""
+"""*Hollow* arrays: they have the layouts and overlaps of others, but no contents, and take no memory."""
 
 from __future__ import annotations
 
@@ -32,11 +32,20 @@ def hollows_for(arrays: Iterable[Any]) -> dict[int, Any]:
     for cluster in clusters(arrays):
         low = byte_range(cluster[0])[0] // _ALIGNMENT * _ALIGNMENT
         is_on_host = type(cluster[0]) is np.ndarray
-        # Nothing touches these pages, so the system never provides them.
-        owner: Any = mmap.mmap(-1, max(byte_range(x)[1] for x in cluster) - low) if is_on_host else object()
+        owner = _pages(max(byte_range(x)[1] for x in cluster) - low) if is_on_host else object()
         for array in cluster:
             made[id(array)] = _hollow(array, owner, address_of(array) - low)
     return made
+
+
+def hollow_on_host(array: DeviceArray) -> np.ndarray[Any, Any]:
+    low, high = byte_range(array)
+    return np.ndarray(array.shape, array.dtype, _pages(high - low), array.pointer - low, array.strides)
+
+
+def _pages(size: int) -> Any:
+    """While nothing writes to them, the system does not provide them."""
+    return mmap.mmap(-1, size)
 
 
 def _hollow(array: Any, owner: Any, offset: int) -> Any:

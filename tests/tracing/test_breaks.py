@@ -1,12 +1,13 @@
 """Graph breaks: the pieces around one still fuse, and the body runs once."""
 
+import warnings
 import zlib
 
 import numba
 import numpy as np
 import pytest
 import scipy.linalg
-from support.compare import assert_same, check, normal
+from support.compare import assert_same, check, normal, placed
 from support.marks import heavy_on_cuda
 
 import fusedsl
@@ -152,3 +153,47 @@ def test_errstate_can_ask_for_errors():
 
     with pytest.raises(FloatingPointError):
         f(np.zeros(3))
+
+
+UNFUSED_VIEWS = {
+    "a row": lambda x, at: x[at],
+    "a column of a view": lambda x, at: x[::-1, 1:][:, at],
+    "a slice": lambda x, at: x[at:, : at + 2],
+    "an empty slice": lambda x, at: x[at:at],
+    "complex numbers": lambda x, at: x.view(np.complex64),
+    "a split": lambda x, at: np.split(x, [at])[1],
+    "an axis": lambda x, at: x.swapaxes(0, at),
+    "strides": lambda x, at: np.lib.stride_tricks.as_strided(x, (3,), (16,)),
+    "untraced code": lambda x, at: np.frombuffer(x, np.float32)[1:],
+}
+
+
+@pytest.mark.parametrize("name", UNFUSED_VIEWS)
+def test_a_view_that_numpy_makes_is_written_through(name, device):
+    def body(x, scores):
+        view = UNFUSED_VIEWS[name](x, np.argmax(scores))
+        view += 1
+        x *= 2
+        return view + 0
+
+    check(body, normal(4, 6), np.array([1.0, 3.0, 2.0]), device=device, again=False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: np.ma.masked_where(x > 0, x).sum(),
+        lambda x: np.ma.array(x, mask=x > 0).mean(0).filled(0) + x,
+        lambda x: np.asarray(x.view(np.matrix) * x.T),
+    ],
+    ids=["a masked sum", "a masked mean", "a matrix"],
+)
+def test_an_array_of_a_subclass_keeps_its_meaning(body, device):
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+        check(body, normal(4, 6), device=device, again=False)
+
+
+@pytest.mark.gpu
+def test_a_device_array_refuses_to_be_resized():
+    with pytest.raises(ValueError, match="resized in place"):
+        fuse(lambda x: x.resize((6, 4), refcheck=False))(placed(normal(4, 6), "cuda"))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedsl.runtime.arrays import is_bare_host_value
 from fusedsl.runtime.cuda.array import DeviceArray, LibraryMemory, upload
 from fusedsl.runtime.cuda.driver import LEGACY_STREAM, Gpu
 from fusedsl.runtime.cuda.streams import Stream, current_stream
@@ -78,7 +79,7 @@ def _as_cupys(stream: Stream, gpu: Gpu) -> Any:
 
 def on_device(leaf: Any, gpu: Gpu) -> Any:
     """A part of a library's result, which is uploaded if it is a host array of numbers."""
-    is_numeric = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject
+    is_numeric = is_bare_host_value(leaf) and not leaf.dtype.hasobject
     return upload(gpu, np.asarray(leaf)) if is_numeric and leaf.dtype.kind not in "SU" else leaf
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedsl.backends import backend_for
+from fusedsl.backends.cuda.views import device_view, views_by_numpy
 from fusedsl.backends.library import call_on
-from fusedsl.runtime.arrays import is_traceable
+from fusedsl.runtime.arrays import is_bare_host_value, is_traceable
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import ResultKinds, on_streams_of
@@ -67,6 +68,8 @@ def by_library(device: str, name: str, warned_about: set[str]) -> Caller:
     """For one of NumPy's functions on device arrays."""
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (views := views_by_numpy(function, name, args, kwargs)) is not None:
+            return views
         result = call_on(device, function, args, kwargs, name, warned_about)
         return map_leaves(lambda x: backend_for(device).upload(x) if _is_host_array(x) else x, result)
 
@@ -84,15 +87,18 @@ def by_way_of_host(caller: Caller, overwrite: Overwrite, function: Any, /, *args
     if not bare:
         return caller(function, *args, **kwargs)
     backend = backend_for(as_device_array(bare[0]).device)
+    swaps = [(x, as_device_array(x).copy_to_host()) for x in bare]
 
     def returned(leaf: Any) -> Any:
-        is_numeric = isinstance(leaf, np.ndarray | np.generic) and is_traceable(np.asarray(leaf))
+        if (view := device_view(leaf, ((as_device_array(x), copy) for x, copy in swaps))) is not None:
+            return view
+        is_numeric = is_bare_host_value(leaf) and is_traceable(np.asarray(leaf))
         return backend.upload(np.asarray(leaf)) if is_numeric else leaf
 
     return swapping(
         lambda *args, **kwargs: caller(function, *args, **kwargs),
         (args, kwargs),
-        [(x, as_device_array(x).copy_to_host()) for x in bare],
+        swaps,
         lambda array, copy: overwrite(as_device_array(array), copy),
         returned,
     )
@@ -107,12 +113,14 @@ def swapping(
 ) -> Any:
     """Call with the second array of each swap in place of the first, which comes back for it."""
     there, back = {id(own): other for own, other in swaps}, {id(other): own for own, other in swaps}
-    before = [np.asarray(other).tobytes() for _, other in swaps]
+    before = [(other.shape, np.asarray(other).tobytes()) for _, other in swaps]
     args, kwargs = map_leaves(lambda leaf: there.get(id(leaf), leaf), call)
     try:
         result = function(*args, **kwargs)
     finally:
-        for (own, other), contents in zip(swaps, before, strict=True):
+        for (own, other), (shape, contents) in zip(swaps, before, strict=True):
+            if other.shape != shape:
+                raise ValueError(f"a {type(own).__name__} cannot be resized in place")
             if np.asarray(other).tobytes() != contents:
                 on_change(own, other)
     return map_leaves(lambda leaf: back[id(leaf)] if id(leaf) in back else returned(leaf), result)

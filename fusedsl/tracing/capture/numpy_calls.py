@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from fusedsl.support.trees import map_leaves
 from fusedsl.support.words import words
@@ -47,6 +48,8 @@ def prepare(gate: Gate, callee: Any, module: str, args: Any, kwargs: Any) -> Cal
     if is_impure(callee):
         return partial(gate.call_externally, callee, args, kwargs)
     operands = gate.leaves((args, kwargs))
+    if callee is as_strided and args and is_proxy(args[0]) and args[0].device != "cpu":
+        return partial(gate.session.dispatch, callee, args, kwargs)  # its own code needs a host address
     if type(callee) is FunctionType and not all(map(is_fixed, operands)) and not rule_for(callee):
         return None  # it is traced as any Python is
     return partial(_call, gate, callee, args, kwargs)
