@@ -18,7 +18,7 @@ from fusedsl.tracing.capture.values import is_short_tuple
 from fusedsl.tracing.replay.tree import inside_tuples
 from fusedsl.tracing.session import Session
 
-MAX_NEW_BYTES = 32 << 20  # between two looks for dead arrays
+MAX_NEW_BYTES = 32 << 20  # before the first look for dead arrays. A quarter of it passes between later ones
 MIN_BYTES = 1024  # of an array that is worth freeing
 MIN_WAITING = 4  # new arrays, for kernels to run early. With fewer, it is better that they fuse
 
@@ -34,13 +34,14 @@ class Releaser:
         self._session, self._recorder = session, session.recorder
         self._made: set[int] = set()  # the ids of arrays that launches and effects have returned
         self._counted = self._new_arrays = self._new_bytes = 0
+        self._allowed_bytes = MAX_NEW_BYTES
 
     def is_due(self, least: int = 1) -> bool:
         """Whether so many arrays have been made since the latest look, and take much memory."""
 
         def decide() -> bool:
             self._count()
-            return self._new_arrays >= least and self._new_bytes > MAX_NEW_BYTES
+            return self._new_arrays >= least and self._new_bytes > self._allowed_bytes
 
         return self._recorder.choose(decide)
 
@@ -58,6 +59,7 @@ class Releaser:
         if not self.is_due():
             return
         recorder, self._new_arrays, self._new_bytes = self._recorder, 0, 0
+        self._allowed_bytes = MAX_NEW_BYTES // 4
         objects.forget_made_tuples()
         unused = recorder.choose(lambda: self._unused_tags([*objects.proxies(), *recipes.proxies()]))
         objects.forget_proxies(lambda proxy: proxy._storage.tag in unused)
