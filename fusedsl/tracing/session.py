@@ -253,6 +253,8 @@ class Session(Builder):
             self.before_write()
         if self.tape:
             contents = self.tape.as_written(storage, contents)
+        if storage.is_draw and contents.device not in (None, "cpu") and storage not in self._sealed_writes:
+            self._as_temporary(storage)
         if storage.real is not None:
             if contents.device not in (None, storage.real.device) and (
                 contents.shape or contents.device != "cpu"
@@ -263,6 +265,14 @@ class Session(Builder):
             self.written[storage] = self._read[storage] = None
             self.write_count += 1
         storage.node, storage.known = contents, None
+
+    def _as_temporary(self, storage: Storage) -> None:
+        """As in `noise *= x`, where x is on a GPU. The host's array is left behind."""
+        self.written.pop(storage, None)
+        self._read.pop(storage, None)
+        self.outside.objects.forget_proxies(lambda proxy: proxy._storage is storage)
+        storage.real = storage.source = storage.original = storage.origin = storage.slot = None
+        storage.is_draw = storage.movable = storage.is_captured = False
 
     def note_change(self, storage: Storage) -> None:
         """Before a mirrored array is written."""

@@ -35,6 +35,7 @@ class Storage:
     movable: bool = False  # a host array that is uploaded where a device needs it
     is_captured: bool = False  # it is no argument
     is_window: bool = False  # `real` is a part of `original`
+    is_draw: bool = False  # `real` is a new host array from a generator, which nothing else has seen
     is_private: bool = False  # `real` is a dry run's copy
     known: np.ndarray[Any, Any] | None = None  # its contents, where they depend on no argument
 

@@ -162,6 +162,7 @@ UNFUSED_VIEWS = {
     "an empty slice": lambda x, at: x[at:at],
     "complex numbers": lambda x, at: x.view(np.complex64),
     "a split": lambda x, at: np.split(x, [at])[1],
+    "a trimmed row": lambda x, at: np.trim_zeros(x[1]),
     "an axis": lambda x, at: x.swapaxes(0, at),
     "strides": lambda x, at: np.lib.stride_tricks.as_strided(x, (3,), (16,)),
     "untraced code": lambda x, at: np.frombuffer(x, np.float32)[1:],

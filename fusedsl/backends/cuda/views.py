@@ -13,10 +13,10 @@ from fusedsl.runtime.hollow import hollow_on_host
 from fusedsl.support.trees import leaves_of, map_leaves
 from fusedsl.support.words import words
 
-# These read no element of their first argument, unless they copy it.
+# But for `trim_zeros`, these read no element of their first argument unless they copy it.
 _VIEW_MAKERS = words("""
     array_split as_strided broadcast_to diagonal dsplit expand_dims flip getitem hsplit moveaxis reshape
-    rollaxis rot90 sliding_window_view split squeeze swapaxes transpose view vsplit
+    rollaxis rot90 sliding_window_view split squeeze swapaxes transpose trim_zeros view vsplit
 """)
 
 
@@ -39,7 +39,10 @@ def views_by_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: A
     rest, named = map_leaves(
         lambda x: x.copy_to_host()[()] if type(x) is DeviceArray else x, (args[1:], kwargs)
     )
-    result = function(double := hollow_on_host(array), *rest, **named)
+    double = hollow_on_host(array)
+    if name == "trim_zeros":
+        double[...] = array.copy_to_host()
+    result = function(double, *rest, **named)
 
     def moved(leaf: Any) -> Any:
         if type(leaf) is np.ndarray and not leaf.size:

@@ -38,6 +38,7 @@ from fusedsl.tracing.capture.values import (
     module_of,
 )
 from fusedsl.tracing.numbers import force
+from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.session import untraced
 from fusedsl.tracing.sites import current_site, is_installed
 
@@ -108,13 +109,21 @@ def prepare(gate: Gate, callee: Any, args: Any, kwargs: Any) -> Thunk:
     is_draw = module.startswith("numpy.random") and not (
         issubclass(kind, type) or getattr(callee, "__name__", "") in _NO_DRAWS
     )
+    is_isolated = _is_isolated(gate, module, args, kwargs)
     if is_draw and gate.session.default_device != "cpu":
         gate.executor.note_host_draw(current_site().location)
-    is_isolated = _is_isolated(gate, module, args, kwargs)
+        return partial(_host_draw, gate, callee, args, kwargs, is_isolated)
     is_message = module.partition(".")[0] == "logging"  # no value comes back from one
     return partial(
         gate.call_externally, callee, args, kwargs, is_isolated=is_isolated, cuts_gradient=is_message
     )
+
+
+def _host_draw(gate: Gate, callee: Any, args: Any, kwargs: Any, is_isolated: bool) -> Any:
+    drawn = gate.call_externally(callee, args, kwargs, is_isolated=is_isolated)
+    if type(drawn) is Proxy and is_isolated and not any(map(is_proxy, gate.leaves((args, kwargs)))):
+        drawn._storage.is_draw = True
+    return drawn
 
 
 def _is_name(value: Any) -> bool:

@@ -57,10 +57,16 @@ def _index(gate: Gate, key: Any) -> Any:
     return key if type(key) is SymbolicNumber or is_fixed(key) else gate.call(operator.index, key)
 
 
+def _hashable(gate: Gate, key: Any) -> Any:
+    """With numbers for its scalars. One that stayed on a device would be hashed by its identity."""
+    if type(key) is tuple and any(map(is_proxy, gate.leaves(key))):
+        return tuple(_hashable(gate, each) for each in key)
+    return gate.as_number(key) if is_proxy(key) and key._is_scalar else key
+
+
 def _key_operand(gate: Gate, key: Any) -> Any:
     """MISSING if a lookup of it could run the user's code."""
-    if is_proxy(key) and key._is_scalar:
-        key = gate.as_number(key)
+    key = _hashable(gate, key)
     leaves = gate.leaves(key) if type(key) is tuple else [key]
     for leaf in leaves:
         is_identity = gate.objects.find(leaf) and (
@@ -211,7 +217,7 @@ def _set_default(gate: Gate, mapping: Any, key: Any, default: Any = None, /) -> 
 @handles_each(*_methods("__setitem__", list, *MAPPINGS))
 def _set_item(method: Any, gate: Gate, container: Any, key: Any, value: Any, /) -> Any:
     entry, is_list = gate.objects.find(container), isinstance(container, list)
-    key = _index(gate, key) if is_list else key
+    key = _index(gate, key) if is_list else _hashable(gate, key)
     if entry is None:
         value = list(as_iterable(gate, value)) if type(key) is slice else value
         return method(container, map_leaves(force, key) if is_list else as_key(gate, key), value)
@@ -281,6 +287,8 @@ def _as_mapping(gate: Gate, mapping: Any, /) -> Any:
 def _rearrange(method: Any, gate: Gate, container: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ == "copy" and type(container) in (list, dict) and not is_long(gate, container):
         container = gate.opened(container)
+    if args and isinstance(container, dict | set):
+        args = _hashable(gate, args[0]), *args[1:]
     if gate.is_shut(container) or (method is list.remove and not is_data(gate, (container, args))):
         return gate.call_externally(method, (container, *args), kwargs, is_isolated=True, only_holds=True)
     first = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from fusedsl.runtime.arrays import is_bare_host_value, is_traceable
 from fusedsl.runtime.cuda.array import DeviceArray
 from fusedsl.runtime.cuda.foreign import as_device_array, is_device_array
 from fusedsl.runtime.kinds import ResultKinds, on_streams_of
-from fusedsl.support.trees import leaves_of, map_leaves
+from fusedsl.support.trees import children, is_container, leaves_of, map_leaves, refill, same_items
 
 Overwrite = Callable[[Any, np.ndarray[Any, Any]], None]  # stores host values in a device array
 Caller = Callable[..., Any]  # takes the callee, and then its arguments
@@ -115,12 +115,33 @@ def swapping(
     there, back = {id(own): other for own, other in swaps}, {id(other): own for own, other in swaps}
     before = [(other.shape, np.asarray(other).tobytes()) for _, other in swaps]
     args, kwargs = map_leaves(lambda leaf: there.get(id(leaf), leaf), call)
+    containers = list(_copied_containers(call, (args, kwargs)))
+    back |= {id(copy): own for own, copy, _ in containers}
+
+    def restored(tree: Any, convert: Callable[[Any], Any]) -> Any:
+        return map_leaves(
+            lambda x: back[id(x)] if id(x) in back else convert(x), tree, lambda x: id(x) in back
+        )
+
     try:
         result = function(*args, **kwargs)
     finally:
+        for own, copy, (old_keys, old_items) in containers:  # as `heappush` or `shuffle` would change one
+            keys, items = children(copy)
+            if keys != old_keys or not same_items(items, old_items):
+                refill(own, keys, [restored(item, lambda leaf: leaf) for item in items])
         for (own, other), (shape, contents) in zip(swaps, before, strict=True):
             if other.shape != shape:
                 raise ValueError(f"a {type(own).__name__} cannot be resized in place")
             if np.asarray(other).tobytes() != contents:
                 on_change(own, other)
-    return map_leaves(lambda leaf: back[id(leaf)] if id(leaf) in back else returned(leaf), result)
+    return restored(result, returned)
+
+
+def _copied_containers(own: Any, copy: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each that `map_leaves` has replaced, with its copy, and what that holds now."""
+    kind: type = type(own)
+    if own is not copy and is_container(kind):
+        yield own, copy, (contents := children(copy))
+        for pair in zip(children(own)[1], contents[1], strict=True):
+            yield from _copied_containers(*pair)

@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from fusedsl.graph.symbolic import Expr
 from fusedsl.tracing.bytecode.operations import MISSING
 from fusedsl.tracing.capture import polyfills
@@ -99,7 +101,7 @@ class Queued(Indexed):
 
 
 def is_window_of_arrays(gate: Gate, value: Any) -> bool:
-    """Whether it is a short deque of arrays that is full, so that later calls will find it as long."""
+    """Whether it is a deque of arrays to trace through. On the host, that pays once its length is steady."""
     if type(value) is not collections.deque or not (entry := gate.objects.find(value)):
         return False
     gate.journal.before_reading_all(entry)
@@ -108,9 +110,9 @@ def is_window_of_arrays(gate: Gate, value: Any) -> bool:
 
 
 def _is_full_of_arrays(queue: collections.deque[Any]) -> bool:
-    return (
-        0 < len(queue) <= MAX_ITEMS and len(queue) == queue.maxlen and hasattr(type(queue[0]), "__dlpack__")
-    )
+    if not (queue and hasattr(type(queue[0]), "__dlpack__")):
+        return False
+    return type(queue[0]) is not np.ndarray or (len(queue) == queue.maxlen and len(queue) <= MAX_ITEMS)
 
 
 class Keys(Indexed):

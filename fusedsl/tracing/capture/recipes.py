@@ -228,6 +228,7 @@ class Recipes:
 
     def array(self, proxy: Proxy) -> Any:
         """The ndarray, NumPy scalar or DeviceArray."""
+        proxy._storage.is_draw = False
         return self._once(proxy, Form.BARE, lambda: self._bare(proxy))
 
     def leaving(self, proxy: Proxy, form: Form, library: Any = None) -> Any:

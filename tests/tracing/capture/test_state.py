@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import decimal
 import enum
+import heapq
 import itertools
 import random
 import sys
@@ -809,3 +810,44 @@ def test_a_stored_selection_can_go_to_an_op_that_may_fail():
         return state["kept"].max()
 
     check(body, {}, X)
+
+
+def counts_labels(state, x):
+    labels = (x > 0) * 1
+    state.counts[labels[0]] += 1
+    state.pairs[labels[0], labels[1]] = len(state.pairs)
+    state.seen.add(labels[2])
+    state.seen.discard(labels[3] + 1)
+    return dict(state.counts), dict(state.pairs), sorted(state.seen)
+
+
+def scales_a_draw(state, x):
+    noise = state.rng.normal(size=6)
+    noise *= 0.1
+    part = noise[2:]
+    noise += x
+    state.noise = noise
+    return part * 2 if x.sum() > 0 else noise
+
+
+def rearranges_lists(state, x):
+    arrays = [x * 2, x * 3, x * 4]
+    random.Random(1).shuffle(arrays)
+    state.latest[:] = [x + 1, *state.latest[:1]]
+    heapq.heappush(state.heap, (-len(state.heap), x * 5))
+    return arrays, list(state.latest), list(state.heap)
+
+
+def fills_a_window(state, x):
+    state.frames.append(x * 2)
+    return np.mean(state.frames, axis=0), np.vstack(state.frames)
+
+
+@pytest.mark.parametrize("body", [counts_labels, scales_a_draw, fills_a_window, rearranges_lists])
+def test_what_is_computed_on_a_device_meets_the_hosts_state(body, device):
+    runs = []
+    for function, where in ((fuse(body), device), (body, "cpu")):
+        state = types.SimpleNamespace(counts=collections.Counter(), pairs={}, seen=set(), latest=[], heap=[])
+        state.rng, state.frames = np.random.default_rng(0), collections.deque(maxlen=3)
+        runs.append([fetched(function(state, placed(X + shift, where))) for shift in (9, 9, -9, 0, 9)])
+    assert_same(*runs, on_host=device == "cpu")
