@@ -88,7 +88,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
 | `y[y > 0]`, where `y` is `x[mask]` | One selection, by both masks |
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data. Elementwise work on the selection comes before it, at full size, unless an earlier call picked under 1 in {sparse_share} of {counted:,} elements or more |
-| `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data |
+| `matrix[np.argmax(y)]`, `x[: count]` with a computed `count` | Graph break: NumPy gives a view whose place depends on the data. From a GPU, only the index is fetched |
 
 ## Scatters
 

@@ -19,7 +19,7 @@ from fusedsl.runtime.arrays import ARRAY_TYPES, may_overlap, needs_staging
 from fusedsl.runtime.deferred import Deferrer
 from fusedsl.runtime.kinds import ResultKinds, kind_of, on_streams_of
 from fusedsl.support.locks import RLock
-from fusedsl.tracing.effort import MAX_SCALAR_OPS_BEFORE_BREAK, TOO_MANY_SCALAR_OPS, Effort
+from fusedsl.tracing.effort import Effort
 from fusedsl.tracing.footprint import Footprint
 from fusedsl.tracing.replay.recorder import Recorder
 from fusedsl.tracing.replay.slots import Slots
@@ -362,12 +362,8 @@ class Session(Builder):
         recorder, is_replayed = self.recorder, self.recorder.is_behind
         if event:
             self.executor.allow_break(event)
-        if (
-            last is None
-            and not recorder.has_effects
-            and self.outside.has_scalar_ops(MAX_SCALAR_OPS_BEFORE_BREAK)
-        ):
-            self.unwind(TOO_MANY_SCALAR_OPS)
+        if last is None:
+            self.outside.before_break()
         if last is None or self.may_fail:
             self.outside.objects.guard_distinct()
         recording, self.graph.recording = self.graph.recording, None

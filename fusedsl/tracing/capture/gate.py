@@ -34,7 +34,7 @@ from fusedsl.tracing.capture.values import (
     is_short_tuple,
     is_stand_in,
 )
-from fusedsl.tracing.effort import MAX_SCALAR_OPS, TOO_MANY_SCALAR_OPS, Effort
+from fusedsl.tracing.effort import MAX_SCALAR_OPS, MAX_SCALAR_OPS_BEFORE_BREAK, TOO_MANY_SCALAR_OPS, Effort
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import SymbolicNumber, operand_of, peek
 from fusedsl.tracing.proxy import is_proxy
@@ -115,6 +115,8 @@ class Gate(Outside):
         # A list that a comprehension is filling must stay the same list. A new settler keeps nothing alive.
         return Settler(self.objects, self._real)(value) if self.settler and holds_stand_ins(value) else value
 
+    # Giving up a trace that cannot pay: at a hook, before the first break, or after an op
+
     def outgrow(self, reason: str, values: Sequence[Any] = ()) -> None:
         """Device arrays have to stay on their device, so their trace goes on, but is not kept."""
         if self.may_run_plain():
@@ -122,14 +124,24 @@ class Gate(Outside):
         elif not self.session.tape:
             self.recorder.give_up(reason)
 
+    def before_break(self) -> None:
+        if not self.recorder.has_effects and self._has_scalar_ops(MAX_SCALAR_OPS_BEFORE_BREAK):
+            self.session.unwind(TOO_MANY_SCALAR_OPS)
+
     def why_plain_from_here(self) -> str | None:
         """After an op. Never in a fast-forward, whose remaining effects would happen again."""
         if self.recorder.is_behind or not self.session.is_open or self.executor.deferrer:
             return None
-        if self.has_scalar_ops(MAX_SCALAR_OPS):
+        if self._has_scalar_ops(MAX_SCALAR_OPS):
             return TOO_MANY_SCALAR_OPS
         has_run, self._judged_at = self._judged_at != self.session.flush_count, self.session.flush_count
         return self.effort().why_futile if has_run and self.may_run_plain() else None
+
+    def _has_scalar_ops(self, most: int) -> bool:
+        """Whether it has more, mostly views or on single elements, and could run plain instead."""
+        effort, ops = self.executor.effort, self.session.op_count
+        is_scalar = ops > most and 4 * effort.array_ops < ops and effort.elements < 100 * ops
+        return is_scalar and not self.executor.deferrer and self.may_run_plain()
 
     def unwatched(self, what: str) -> None:
         """Before the interpreter itself runs the user's code, which has no hooks."""

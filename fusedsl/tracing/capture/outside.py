@@ -356,12 +356,6 @@ class Outside:
         is_on_host = devices <= {"cpu"} and not any(session.kinds.values())
         return self.executor.may_run_plain and is_on_host and not session.tape
 
-    def has_scalar_ops(self, most: int) -> bool:
-        """Whether it has more, mostly views or on single elements, and could run plain instead."""
-        effort, ops = self.executor.effort, self.session.op_count
-        is_scalar = ops > most and 4 * effort.array_ops < ops and effort.elements < 100 * ops
-        return is_scalar and not self.executor.deferrer and self.may_run_plain()
-
     def _real(self, proxy: Proxy) -> Any:
         if not is_untraced(proxy) and proxy._storage.real is None:
             raise FusionError("this array was made inside a fused function, and never computed")

@@ -7,9 +7,10 @@ import weakref
 import numpy as np
 import pytest
 
+import fusedsl
 from fusedsl.codegen.cpu.support.entry import runtime_ir
-from fusedsl.runtime import kernel_cache
-from fusedsl.runtime.cpu import compiler
+from fusedsl.runtime import disk_cache, kernel_cache
+from fusedsl.runtime.cpu import compiler, launch
 from fusedsl.runtime.cpu.launch import bind
 from fusedsl.runtime.launching import Allocation, CompileCounts
 from fusedsl.schedule.cpu.target import CpuTarget
@@ -148,3 +149,24 @@ def test_a_launch_needs_neither_numba_nor_the_generator(run_script):
         kernel([("add", 1, False)], 1)(np.arange(1))
         assert not {"numba", "fusedsl.codegen.cpu.elementary"} & set(sys.modules)
     """)
+
+
+def test_brief_kernels_of_a_function_with_many_are_drafts_with_the_same_bits(monkeypatch):
+    def body(x):
+        return np.exp(x * 0.37).sum(1) / np.hypot(x, 3.1).var(1)
+
+    x, settings, results, compile_ir = np.linspace(0, 1, 15).reshape(3, 5), [], [], compiler.compile_ir
+    fusedsl.fuse(np.negative)(x)  # the runtime is compiled too
+    monkeypatch.setattr(disk_cache, "read", lambda key: None)
+    monkeypatch.setattr(
+        compiler,
+        "compile_ir",
+        lambda *args, optimise: settings.append(optimise) or compile_ir(*args, optimise=optimise),
+    )
+    kernel_cache.clear()
+    for many in (0, 6, 0):
+        monkeypatch.setattr(launch, "MANY_KERNELS", many)
+        results.append(fusedsl.fuse(body)(x).tobytes())
+    assert settings == [False, True] and len(set(results)) == 1
+    fusedsl.fuse(lambda x: x * 0.37 + 1.9)(np.ones(100_000))
+    assert settings[2:] == [True]
