@@ -252,7 +252,9 @@ class KernelExecutor:
         self.caches.note_miss("these shapes, strides or sizes had no plan yet; the trace was reused")
         if self._tree:
             arrays, labels = entry.key[0].program.arrays, self._tree.body.labels
-            shapes = tuple(inputs[slot].shape for slot, array in arrays.items() if array.name in labels)
+            # A window has the name of its array, and a later slot.
+            slots = {array.name: slot for slot, array in sorted(arrays.items(), reverse=True)}
+            shapes = tuple(inputs[slots[label]].shape for label in labels if label in slots)
             self._tree.note_plan(entry.segment_count, entry.points, plain.host_size(tuple(inputs)), shapes)
 
     # Run

@@ -16,6 +16,7 @@ from fusedsl.tracing.replay.tree import Stretch
 FREE_TRACES = 4
 MAX_UNKEPT = 3  # traces in a row that no later call can use. After those, no allowance is left
 MAX_REPLANNED = 4  # the same for runs in a row that need a new plan, though their arguments are alike
+MAX_REPLANNED_IF_PURE = 24  # there, only a number can be the cause, and its values may come round again
 MAX_STRETCHES = 1024  # in a tree. Past that, it starts afresh
 # A function that is too small to gain is replayed all the same, until it has lost this much.
 GRACE_LOSS, MIN_GRACE = 2_000_000, 2
@@ -101,9 +102,10 @@ class Tree:
     def note_plan(self, segments: int, points: int, size: float, argument_shapes: Hashable) -> None:
         """A trace was fitted to new shapes. Those of arguments tend to come again, and those of state not."""
         if self.runs != self._planned[0]:
-            is_next = self._planned == (self.runs - 1, argument_shapes) and not self.is_self_contained
+            is_next = self._planned == (self.runs - 1, argument_shapes)
             self._planned, self._replanned = (self.runs, argument_shapes), self._replanned * is_next + 1
-        if self._replanned >= MAX_REPLANNED and not self.body.surroundings:
+        most = MAX_REPLANNED_IF_PURE if self.is_self_contained else MAX_REPLANNED
+        if self._replanned >= most and not self.body.surroundings:
             self._balance = 0
         if 0 < self.runs <= self.first_plain_run and points > max(self.effort.elements, MAX_SMALL_POINTS):
             self.pause = self.first_plain_run = 0  # the call that was traced was only a small sample

@@ -29,6 +29,7 @@ from fusedsl.tracing.sites import current_site
 
 MIN_COUNTED, MIN_LINES = 1 << 18, 16  # elements and lines of an array, for its mask to be worth counting
 _ALL, _SPARSE = slice(None), "a sparse selection"
+SPARSE_SHARE_OF_ELEMENTS = 128  # for each that a stored mask picks, for NumPy to be quicker
 MAX_SPARSE_SHARE = 8  # elements for each one that is picked
 _UNKNOWN_LENGTH = "the length of a boolean selection depends on the data"
 _EXTREMES = (np.max, np.min, np.amax, np.amin)
@@ -165,9 +166,9 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
     if function in (operator.getitem, operator.setitem) and not is_lazy(args[0]):
         if (mask := _mask_in(args[1], args[0])) is None:
             return None
-        if _picks_few_columns(args[0], args[1], mask):
+        if _picks_few(args[0], args[1], mask):
             return _leave_to_numpy(
-                "it picks so few columns that NumPy, which needs no pass over the array, is quicker"
+                "it picks so few that NumPy, which needs no pass over the array, is quicker"
             )
         if function is operator.getitem and _was_sparse(args[0]):
             return _leave_to_numpy("it picked few elements in an earlier call, and their number was needed")
@@ -226,24 +227,28 @@ def _mask_in(key: Any, array: Any) -> Any:
     return None if mask.ndim < array.ndim and is_known(mask) else mask
 
 
-def _picks_few_columns(array: Any, key: Any, mask: Any) -> bool:
-    """Kernels skip rows, but not columns. A mask that is at hand is counted in each call."""
+def _picks_few(array: Any, key: Any, mask: Any) -> bool:
+    """Kernels skip rows, but not columns or elements. A mask that is at hand is counted in each call."""
     session, items = current(), _items(key)
-    if type(array) is not Proxy or type(mask) is not Proxy or items[-1] is not mask or len(items) == 1:
+    if type(array) is not Proxy or type(mask) is not Proxy or items[-1] is not mask:
         return False
     is_last = len(items) - 1 + mask.ndim == array.ndim or any(item is ... for item in items)
     is_stored = array._storage.real is not None and mask._storage.real is not None
     if not (is_last and is_stored and may_leave_to_numpy(array) and mask.device == "cpu"):
         return False
-    if session.contents(mask._storage).op != "input" or array.size < max(MIN_COUNTED, MIN_LINES * mask.size):
+    if session.contents(mask._storage).op != "input" or array.size < MIN_COUNTED:
         return False
+    share = SPARSE_SHARE if MIN_LINES * mask.size <= array.size else SPARSE_SHARE_OF_ELEMENTS
     session.require_unwritten(mask._storage)
-    is_sparse = session.recorder.read(_is_sparse, session.outside.recipes.array(mask))
-    return bool(session.recorder.guard_value(is_sparse, "a mask picks another share of the columns"))
+    is_sparse = session.recorder.read(_is_sparse, session.outside.recipes.array(mask), share)
+    return bool(session.recorder.guard_value(is_sparse, "a mask picks another share of its array"))
 
 
-def _is_sparse(mask: np.ndarray[Any, Any]) -> bool:
-    return bool(SPARSE_SHARE * np.count_nonzero(mask) < mask.size)
+def _is_sparse(mask: np.ndarray[Any, Any], share: int) -> bool:
+    """A long mask is judged by a few runs of it."""
+    step = len(mask) // 8
+    runs = [mask[at : at + step // 32] for at in range(step // 2, len(mask), step)] if step > 4096 else [mask]
+    return bool(share * sum(map(np.count_nonzero, runs)) < sum(run.size for run in runs))
 
 
 def _was_sparse(array: Any) -> bool:

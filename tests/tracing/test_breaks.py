@@ -198,3 +198,19 @@ def test_an_array_of_a_subclass_keeps_its_meaning(body, device):
 def test_a_device_array_refuses_to_be_resized():
     with pytest.raises(ValueError, match="resized in place"):
         fuse(lambda x: x.resize((6, 4), refcheck=False))(placed(normal(4, 6), "cuda"))
+
+
+def test_ascending_keys_are_searched_by_numpy_and_others_by_a_kernel():
+    knots, keys = np.linspace(0, 1, 99), np.linspace(0, 1, 5000)
+    stored = fuse(lambda keys, knots: np.interp(keys * 0.5, knots, knots**2) * 2)
+    for each, is_fused in [(keys, False), (np.random.default_rng(0).permutation(keys), True)] * 2:
+        assert bool(check(stored, each, knots, again=False).fallbacks) != is_fused
+    assert check(lambda knots: np.searchsorted(knots, np.arange(5000) / 4096), knots).fallbacks
+    assert not stored.with_options(strict=True).plan(keys, knots).fallbacks
+
+
+def test_a_stored_mask_that_picks_very_few_elements_is_left_to_numpy():
+    f, x = fuse(lambda x, mask: np.sqrt(x[mask]).sum()), np.linspace(0, 1, 1 << 18)
+    for step, is_fused in [(1000, False), (10, True), (500, False)]:
+        mask = np.arange(x.size) % step == 0
+        assert bool(check(f, x, mask, again=False).fallbacks) != is_fused

@@ -8,11 +8,46 @@ import numpy as np
 
 from fusedsl.graph.dtypes import FLOAT64, INT64
 from fusedsl.graph.terms import Term
-from fusedsl.tracing.arrays import as_array, fresh, read
+from fusedsl.support.walks import reachable
+from fusedsl.support.words import words
+from fusedsl.tracing.arrays import as_array, fresh, may_leave_to_numpy, read
 from fusedsl.tracing.numbers import compute, force
 from fusedsl.tracing.rules.indexing import gather
 from fusedsl.tracing.rules.table import fusable, rule
 from fusedsl.tracing.session import NotFusable
+
+MIN_SWEPT_KEYS = 2048
+MAX_SEARCHED_ANYWAY = 16  # entries, in a table of `searchsorted`
+_SAMPLES = 16
+# What these make of sweeps is mostly a sweep too.
+_SMOOTH = words("""
+    add subtract multiply divide negative sqrt exp log power minimum maximum cast where equal less less_equal
+    view reshape copy iota input
+""")
+
+
+def _is_sweep(array: Any) -> bool:
+    if type(array) is not np.ndarray or array.size < _SAMPLES or array.dtype.kind not in "iuf":
+        return False
+    samples = array.flat[:: array.size // _SAMPLES].tolist()
+    return bool(samples == sorted(samples) and samples[0] < samples[-1])
+
+
+def _refuse_sweep(keys: Any) -> None:
+    """As in resampling. NumPy looks for each key beside the one before, and kernels search afresh."""
+    if not may_leave_to_numpy(keys) or keys.ndim != 1 or keys.size < MIN_SWEPT_KEYS:
+        return
+    session = keys._session
+    nodes = reachable([read(keys).node], lambda node: (each for each in node.args if each.shape))
+    sources = [node for node in nodes if node.op in ("iota", "input")]
+    if not sources or any(node.op not in _SMOOTH for node in nodes):
+        return
+    for node in sources:
+        if node.op == "input":
+            is_sweep = session.recorder.read(_is_sweep, session.slots.sources[node.attr[0]])
+            if not session.recorder.guard_value(is_sweep, "the keys of a search are in another order"):
+                return
+    raise NotFusable("its keys ascend, which makes NumPy's search quicker")
 
 
 def _count_before(table: Any, keys: Any, *, ties: bool) -> Any:
@@ -36,6 +71,8 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     dtype = fusable(np.promote_types(table.dtype, keys.dtype))
     if table.ndim != 1 or side not in ("left", "right") or dtype.kind not in "biuf":
         raise NotFusable("it searches no vector of real numbers")
+    if table.size > MAX_SEARCHED_ANYWAY:
+        _refuse_sweep(keys)
     count = _count_before(table.astype(dtype), keys.astype(dtype), ties=side == "right")
     return fresh(read(count), scalar=True)
 
@@ -48,6 +85,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     points, knots, heights, *ends = (each.astype(FLOAT64) for each in operands)
     if knots.ndim != 1 or knots.shape != heights.shape or knots.shape[0] == 0:
         raise NotFusable("its table is not two vectors of one length")
+    _refuse_sweep(operands[0])
     last = knots.shape[0] - 1
     if last == 0:
         values = heights[0]

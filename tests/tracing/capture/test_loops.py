@@ -439,3 +439,14 @@ def test_a_rolled_loop_goes_through_a_long_dicts_items():
         table = {at: 0.5 + at / 1000 for at in range(count)}
         assert_same(f(table, x), weigh(table, x), exact=True)
     assert f.plan(table, x).loops[0].turns == 150
+
+
+def test_a_window_that_grows_with_each_call_backs_off():
+    def body(cache, x, turn):
+        cache[turn] = np.sin(x)
+        return cache[: turn + 1].mean(0)
+
+    f, caches, x = fuse(body), np.zeros((2, 80, 64)), np.arange(64.0)
+    for turn in range(80):
+        assert_same(f(caches[0], x + turn, turn), body(caches[1], x + turn, turn))
+    assert "its shapes keep changing" in f.last_miss and f.cache_info().misses < 40
