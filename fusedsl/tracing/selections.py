@@ -16,21 +16,17 @@ from fusedsl.graph.dtypes import BOOL, DType
 from fusedsl.graph.node import Operation
 from fusedsl.runtime.cpu.selecting import selected
 from fusedsl.support.trees import map_leaves
-from fusedsl.tracing import breaks, methods
+from fusedsl.tracing import breaks, methods, sparse_masks
 from fusedsl.tracing.arrays import current, fresh, may_leave_to_numpy, read
 from fusedsl.tracing.lazy import is_untraced
 from fusedsl.tracing.numbers import is_number, peek
 from fusedsl.tracing.proxy import Proxy, is_proxy
 from fusedsl.tracing.rules import indexing, rule_for
-from fusedsl.tracing.rules.scatters import SPARSE_SHARE
 from fusedsl.tracing.rules.table import axes_of, is_known
 from fusedsl.tracing.session import NotFusable, active
 from fusedsl.tracing.sites import current_site
 
-MIN_COUNTED, MIN_LINES = 1 << 18, 16  # elements and lines of an array, for its mask to be worth counting
-_ALL, _SPARSE = slice(None), "a sparse selection"
-SPARSE_SHARE_OF_ELEMENTS = 128  # for each that a stored mask picks, for NumPy to be quicker
-MAX_SPARSE_SHARE = 8  # elements for each one that is picked
+_ALL = slice(None)
 _UNKNOWN_LENGTH = "the length of a boolean selection depends on the data"
 _EXTREMES = (np.max, np.min, np.amax, np.amin)
 _MASKED_REDUCTIONS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *_EXTREMES)
@@ -126,15 +122,10 @@ class Selection(Proxy):
             )
             picked = breaks.run_by_numpy(operation, _UNKNOWN_LENGTH, pick, (self._dense, key), {})
             if is_on_host and is_wasteful and type(picked) is Proxy and self._session.is_open:
-                self._note_share(picked)
+                sparse_masks.note_share(picked, self._dense, self._location)
             return picked
         finally:
             active.reset(token)
-
-    def _note_share(self, picked: Proxy) -> None:
-        """After work at full size. If little of that was wanted, later calls pick first."""
-        if MAX_SPARSE_SHARE * peek(picked.size) < peek(self._dense.size) >= MIN_COUNTED:
-            self._session.recorder.history[_SPARSE, self._location] = True
 
 
 def is_lazy(value: Any) -> bool:
@@ -166,11 +157,13 @@ def lazy_rule(function: Any, args: Any, kwargs: Any) -> Recording | None:
     if function in (operator.getitem, operator.setitem) and not is_lazy(args[0]):
         if (mask := _mask_in(args[1], args[0])) is None:
             return None
-        if _picks_few(args[0], args[1], mask):
+        parts = _parts_picked(args[0], args[1], mask)
+        is_skipped = parts == "rows" and function is operator.setitem  # by kernels too
+        if not is_skipped and sparse_masks.picks_few(args[0], mask):
             return _leave_to_numpy(
-                "it picks so few that NumPy, which needs no pass over the array, is quicker"
+                f"it picks so few {parts} that NumPy, which needs no pass over the array, is quicker"
             )
-        if function is operator.getitem and _was_sparse(args[0]):
+        if function is operator.getitem and sparse_masks.was_sparse(args[0]):
             return _leave_to_numpy("it picked few elements in an earlier call, and their number was needed")
         if function is operator.getitem:
             return lambda: _select(args[0], args[1], mask)
@@ -227,37 +220,12 @@ def _mask_in(key: Any, array: Any) -> Any:
     return None if mask.ndim < array.ndim and is_known(mask) else mask
 
 
-def _picks_few(array: Any, key: Any, mask: Any) -> bool:
-    """Kernels skip rows, but not columns or elements. A mask that is at hand is counted in each call."""
-    session, items = current(), _items(key)
-    if type(array) is not Proxy or type(mask) is not Proxy or items[-1] is not mask:
-        return False
+def _parts_picked(array: Any, key: Any, mask: Any) -> str:
+    items = _items(key)
+    if mask.ndim == array.ndim:
+        return "elements"
     is_last = len(items) - 1 + mask.ndim == array.ndim or any(item is ... for item in items)
-    is_stored = array._storage.real is not None and mask._storage.real is not None
-    if not (is_last and is_stored and may_leave_to_numpy(array) and mask.device == "cpu"):
-        return False
-    if session.contents(mask._storage).op != "input" or array.size < MIN_COUNTED:
-        return False
-    share = SPARSE_SHARE if MIN_LINES * mask.size <= array.size else SPARSE_SHARE_OF_ELEMENTS
-    session.require_unwritten(mask._storage)
-    is_sparse = session.recorder.read(_is_sparse, session.outside.recipes.array(mask), share)
-    return bool(session.recorder.guard_value(is_sparse, "a mask picks another share of its array"))
-
-
-def _is_sparse(mask: np.ndarray[Any, Any], share: int) -> bool:
-    """A long mask is judged by a few runs of it."""
-    step = len(mask) // 8
-    runs = [mask[at : at + step // 32] for at in range(step // 2, len(mask), step)] if step > 4096 else [mask]
-    return bool(share * sum(map(np.count_nonzero, runs)) < sum(run.size for run in runs))
-
-
-def _was_sparse(array: Any) -> bool:
-    """Whether `Selection._note_share` has marked this line."""
-    if type(array) is not Proxy or not may_leave_to_numpy(array) or array.size < MIN_COUNTED:
-        return False
-    recorder = current().recorder
-    is_marked = recorder.read(operator.contains, recorder.history, (_SPARSE, current_site().location))
-    return bool(recorder.guard_value(is_marked, "a selection has proved sparse"))
+    return "columns" if is_last and items[-1] is mask else "rows"
 
 
 def _leave_to_numpy(reason: str) -> Recording:
@@ -356,6 +324,7 @@ def _reduction(function: Any, args: Any, kwargs: Any) -> Recording | None:
         axes = axes_of(axis, selection.ndim)
         dense_axes = tuple(at if at < own else at + mask.ndim - 1 for at in axes)
         if own not in axes:
+            sparse_masks.note_row_reduction(selection._dense, mask, selection._location)
             result = function(
                 selection._dense, axis=dense_axes if type(axis) is tuple else dense_axes[0], **options
             )

@@ -214,3 +214,13 @@ def test_a_stored_mask_that_picks_very_few_elements_is_left_to_numpy():
     for step, is_fused in [(1000, False), (10, True), (500, False)]:
         mask = np.arange(x.size) % step == 0
         assert bool(check(f, x, mask, again=False).fallbacks) != is_fused
+
+
+def test_few_picked_rows_are_reduced_without_the_others():
+    def spread(x, labels, label):
+        return np.linalg.norm(x[labels == label] - 1, axis=1).mean()
+
+    f, x, labels = fuse(spread), normal(4096, 64, dtype=float), np.minimum(np.arange(4096) % 100, 50)
+    for label in (3, 3, 50, 7, 50):
+        assert_same(f(x, labels, label), spread(x, labels, label))
+    assert f.plan(x, labels, 3).fallbacks and not f.plan(x, labels, 50).fallbacks
