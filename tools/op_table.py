@@ -84,7 +84,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `x[indices]`, `x[i, j]`, `x[np.argmax(y)]` | Fused; a bad index raises `IndexError` and reads nothing outside the array |
 | `x[mask] = scalar`, `x[mask] = values`, `x[mask] = f(y[mask])` | Fused, also where the mask picks rows or columns |
 | `x[mask].sum()`, `points[labels == k].mean(0)`, `x[:, mask].max(1)` | Fused |
-| `x[:, mask]` or `x[mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} rows or columns, or 1 in 128 elements | Graph break: NumPy reads only those. Each call samples the mask. If the picked rows are each reduced, calls after the first store a computed mask for this, and 1 in 3 is enough. Writes to rows always fuse, and `strict=True` fuses it |
+| `x[:, mask]` or `x[mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} rows or columns, or 1 in 128 elements | Graph break: NumPy reads only those. Each call samples the mask. If the picked rows are each reduced, calls after the first store a computed mask for this, and 1 in 3 is enough. Writes to rows always fuse, and under `strict=True` all of it does |
 | `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
 | `y[y > 0]`, where `y` is `x[mask]` | One selection, by both masks |
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data. Elementwise work on the selection comes before it, at full size, unless an earlier call picked under 1 in {sparse_share} of {counted:,} elements or more |

@@ -34,7 +34,7 @@ def views_by_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: A
     """The call's result if it is all views of the first argument, and otherwise None."""
     if name not in _VIEW_MAKERS or not args or type(array := args[0]) is not DeviceArray or not array.size:
         return None
-    if name == "getitem" and any(np.ndim(each) for each in _items(args[1])):
+    if name == "getitem" and any(np.ndim(each) for each in np.index_exp[args[1]]):
         return None
     rest, named = map_leaves(
         lambda x: x.copy_to_host()[()] if type(x) is DeviceArray else x, (args[1:], kwargs)
@@ -51,7 +51,3 @@ def views_by_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: A
 
     views = map_leaves(moved, result)
     return None if any(each is None for each in leaves_of(views)) else views
-
-
-def _items(key: Any) -> tuple[Any, ...]:
-    return key if type(key) is tuple else (key,)
