@@ -91,7 +91,7 @@ def _user_call(session: Session, function: Callable[..., Any], args: Any, kwargs
         )
     if session.tape:
         session.tape.checkpoint(site)
-    elif reason := outside.why_plain_from_here():
+    elif not session.is_resolving and (reason := outside.why_plain_from_here()):
         outside.detach(reason, [result])
         return outside.settled(result)
     elif session.op_count - session.first_op > MAX_OPS_IN_A_GRAPH and not session.executor.deferrer:

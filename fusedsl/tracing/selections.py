@@ -103,9 +103,13 @@ class Selection(Proxy):
         self._dense = self._mask = self._base = self._source = None
         if self._steps:
             self._session.views[id(self)] = self
-        for reference, key in self._views:
-            if (view := reference()) is not None:
-                view._become(self[key])
+        was_resolving, self._session.is_resolving = self._session.is_resolving, True
+        try:
+            for reference, key in self._views:
+                if (view := reference()) is not None:
+                    view._become(self[key])
+        finally:
+            self._session.is_resolving = was_resolving
 
     def _picked(self) -> Any:
         token = active.set(self._session)

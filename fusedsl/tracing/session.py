@@ -129,6 +129,7 @@ class Session(Builder):
         self.devices: set[str] = set()  # of the arguments
         self.is_open = True
         self.is_turn = False  # whether it records the turn of a loop
+        self.is_resolving = False  # a selection, whose views have no arrays yet, so tracing cannot end
         self.unwinding: Unwind | None = None
         self.lock = RLock()
         self.flush_count = self.op_count = self.write_count = self.assignment_count = self.join_count = 0

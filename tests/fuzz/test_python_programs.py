@@ -8,7 +8,7 @@ from fusedsl.tracing.capture.objects import Objects
 from fusedsl.tracing.replay.recorder import Recorder
 
 WIDE = range(FIRST_WIDE_SEED, FIRST_WIDE_SEED + 100)
-FOUND = [260, 295, 308, 374, 429, 563, 621, 631, 20617]
+FOUND = [260, 295, 308, 374, 429, 563, 621, 631, 20617, 601101]
 
 
 @pytest.mark.parametrize("seeds", [range(100), WIDE, FOUND], ids=["first", "wide", "found"])

@@ -78,6 +78,7 @@ def outcome(program, line, signs, *args, device="cpu"):
 
 
 def check_in_program(program, code, device, monkeypatch):
+    print(code)  # the last line that a failure shows
     monkeypatch.setattr(loops, "why_plain", lambda effort: None)
     monkeypatch.setattr(trees, "MAX_LOOP_LOSS", math.inf)
     monkeypatch.setattr(trees, "MIN_GRACE", 99)
@@ -101,6 +102,6 @@ def test_a_sample_of_the_lines(program, monkeypatch):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("code", LINES)
-def test_each_line(program, code, device, monkeypatch):
-    check_in_program(program, code, device, monkeypatch)
+def test_each_line(program, device, monkeypatch):
+    for code in LINES:
+        check_in_program(program, code, device, monkeypatch)
