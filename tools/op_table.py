@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedsl.tracing import methods, sparse_masks
-from fusedsl.tracing.rules import contractions, reductions, scatters, special, ufuncs
+from fusedsl.tracing.rules import contractions, reductions, scatters, searching, special, ufuncs
 from fusedsl.tracing.rules.differences import MAX_TAPS
 from fusedsl.tracing.rules.joining import MAX_PIECES
 from fusedsl.tracing.rules.sorting import MAX_SORTED
@@ -84,7 +84,7 @@ Array methods and properties follow the functions of the same name: {methods}.
 | `x[indices]`, `x[i, j]`, `x[np.argmax(y)]` | Fused; a bad index raises `IndexError` and reads nothing outside the array |
 | `x[mask] = scalar`, `x[mask] = values`, `x[mask] = f(y[mask])` | Fused, also where the mask picks rows or columns |
 | `x[mask].sum()`, `points[labels == k].mean(0)`, `x[:, mask].max(1)` | Fused |
-| `x[:, mask]` or `x[mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} rows or columns, or 1 in 128 elements | Graph break: NumPy reads only those. Each call samples the mask. If the picked rows are each reduced, calls after the first store a computed mask for this, and 1 in 3 is enough. Writes to rows always fuse, and under `strict=True` all of it does |
+| `x[:, mask]` or `x[mask]` on a stored host array of {counted:,} elements or more, where a stored mask picks under 1 in {sparse} rows or columns, or 1 in {sparse_elements} elements | Graph break: NumPy reads only those. Each call samples the mask. If the picked rows are each reduced, calls after the first store a computed mask for this, and 1 in {sparse_rows} is enough. Writes to rows always fuse, and under `strict=True` all of it does |
 | `x[indices] = values` | Fused; of repeated indices the last wins. A bad one raises `IndexError`, and nothing is written |
 | `y[y > 0]`, where `y` is `x[mask]` | One selection, by both masks |
 | Other uses of `x[mask]`, where the mask is computed | Graph break: the length depends on the data. Elementwise work on the selection comes before it, at full size, unless an earlier call picked under 1 in {sparse_share} of {counted:,} elements or more |
@@ -170,7 +170,7 @@ The draws of [`fusedsl.random`](random.md) fuse. NumPy's generators run outside 
 | `x ** 0.5`, `np.power(x, 0.5)` | A literal 0.5 is a square root, so `-inf` gives NaN and `-0.0` stays. NumPy does that for arrays under `**`, but not for its scalars, nor in each version's `np.power`. |
 | Float to integer casts | For NaN and values out of range, NumPy's result depends on the processor, and ours may be another. |
 | `maximum`, `minimum`, `fmax`, `fmin` | Between `0.0` and `-0.0`, either may win. |
-| `searchsorted`, `interp` | On a table that is not sorted, the results mean nothing, and are not NumPy's. On the host, 2,048 keys or more that look ascending go to NumPy, which is quicker for them, unless `searchsorted` has at most 16 entries. |
+| `searchsorted`, `interp` | On a table that is not sorted, the results mean nothing, and are not NumPy's. On the host, {swept_keys:,} keys or more that look ascending go to NumPy, which is quicker for them, unless `searchsorted` has at most {searched_anyway} entries. |
 | `ufunc.at` | On a read-only array it raises `ValueError`, where some versions of NumPy write all the same. |
 | Gathers, `einsum` | The result is in C order where NumPy may choose another. |
 | Errors that data decide | They are raised when the kernels run, so an error that shapes decide on a later line comes first. |
@@ -212,6 +212,10 @@ def render() -> str:
         at=listing(ufunc.__name__ for ufunc in scatters.AT_UFUNCS),
         sorted=MAX_SORTED,
         sparse_share=sparse_masks.MAX_SPARSE_SHARE,
+        sparse_elements=sparse_masks.SPARSE_SHARE_OF_ELEMENTS,
+        sparse_rows=sparse_masks.SPARSE_SHARE_BY_ROW,
+        swept_keys=searching.MIN_SWEPT_KEYS,
+        searched_anyway=searching.MAX_SEARCHED_ANYWAY,
         counted=sparse_masks.MIN_COUNTED,
         searched=reductions.MIN_SEARCHED,
         searched_row=reductions.MIN_SEARCHED_ROW,

@@ -75,11 +75,13 @@ class Driver:
         caches.calls += 1
         tree.runs += 1
         outcome = children[0].run(registers) if (children := tree.root.children) else MISS
-        return self._concluded(tree, outcome, args, kwargs) if type(outcome) in _UNFINISHED else outcome
+        if type(outcome) not in _UNFINISHED:
+            return outcome
+        if outcome is MISS:  # of the trace that served last
+            outcome = tree.root.follow(registers, children[0] if children else None)
+        return self._concluded(tree, outcome, args, kwargs)
 
     def _concluded(self, tree: Tree, outcome: Any, args: Any, kwargs: Any) -> Any:
-        if outcome is MISS:  # of the trace that served last
-            outcome = tree.root.follow((*args, *kwargs.values()))
         if type(outcome := resumed(outcome)) is Stop:
             outcome = self.miss(tree, outcome, args, kwargs)
         if type(outcome) is RunPlain:

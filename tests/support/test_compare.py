@@ -59,7 +59,9 @@ def swapping_replay():
     """A replay, which only a later call takes, has its arguments the wrong way round."""
     follow = Stretch.follow
     return mock.patch.object(
-        Stretch, "follow", lambda self, given: follow(self, given[::-1] if self.children else given)
+        Stretch,
+        "follow",
+        lambda self, given, tried: follow(self, given[::-1] if self.children else given, tried),
     )
 
 
